@@ -1,0 +1,52 @@
+# Every target sets up what it needs, inside this folder, apart from the browser.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --quiet
+PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc -I. trl_lens/schema/lens.proto
+
+.PHONY: demo test check bundle proto browser
+
+demo: .venv/.installed
+	$(BIN)/trl-lens demo $(ARGS)
+
+test: .venv/.developing frontend/node_modules browser
+	npm --prefix frontend test
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+check: .venv/.developing frontend/node_modules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	npm --prefix frontend run check
+	$(MAKE) bundle proto
+	@test -z "$$(git status --porcelain trl_lens/static 'trl_lens/schema/*_pb2.*')" || \
+		{ echo "Generated files differ from their sources: commit what 'make bundle proto' wrote."; exit 1; }
+
+bundle: frontend/node_modules
+	npm --prefix frontend run build
+
+proto: .venv/.developing
+	$(PROTOC) --python_out=. --pyi_out=.
+
+# Chromium from the PATH, else from the system's packages, else Playwright's own build.
+browser: .venv/.developing
+	@command -v chromium >/dev/null || \
+		{ [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } || \
+		$(BIN)/playwright install chromium
+
+.venv/.installed: pyproject.toml constraints.txt trl_lens/_import_hook.py
+	$(PYTHON) -m venv .venv
+	$(PIP) install --upgrade 'pip>=25.1'
+	$(PIP) install --constraint constraints.txt --editable '.[all]'
+	touch $@
+
+# This protoc's output runs on every protobuf from 4 on. It wants an old runtime, so it lives apart.
+.venv/.developing: .venv/.installed
+	$(PIP) install --constraint constraints.txt --group dev
+	$(PIP) install --upgrade --no-deps --target .venv/protoc grpcio-tools==1.62.3
+	touch $@
+
+frontend/node_modules: frontend/package-lock.json
+	npm --prefix frontend ci
+	touch $@

@@ -1,0 +1,18 @@
+import os
+
+import hypothesis
+
+# Set before any host is imported. Nothing that a test does may leave this machine.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_SILENT="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    TOKENIZERS_PARALLELISM="false",
+    TRL_EXPERIMENTAL_SILENCE="1",
+    # The models are tiny, so threads only get in each other's way.
+    OMP_NUM_THREADS="1",
+)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")

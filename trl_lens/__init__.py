@@ -1,0 +1,26 @@
+"""See inside a fine-tune. The names in `__all__` are the public interface; all else is private."""
+
+from typing import TYPE_CHECKING
+
+from trl_lens import _import_hook
+from trl_lens.extras import require
+from trl_lens.runs.run import Run, read
+
+if TYPE_CHECKING:
+    from trl_lens.lens import Lens
+    from trl_lens.trainers.monitor import TrainingMonitor
+
+__all__ = ["Lens", "Run", "TrainingMonitor", "read"]
+
+# Imported on first use, so that reading runs needs no torch.
+_TRAINING_SIDE = {"Lens": "trl_lens.lens", "TrainingMonitor": "trl_lens.trainers.monitor"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _TRAINING_SIDE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(require(_TRAINING_SIDE[name], extra="train", by=f"trl_lens.{name}"), name)
+
+
+# Covers a notebook that installed the package after Python had started.
+_import_hook.install()

@@ -1,0 +1,63 @@
+"""Makes `report_to="trl_lens"` work without an import.
+
+transformers has no entry point for integrations, only a table of them. This hook waits for that
+table's module to be imported and adds one row. It runs at every start of Python, so it imports
+nothing that Python has not loaded already. `TRL_LENS_IMPORT_HOOK=0` switches it off.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+_INTEGRATIONS = "transformers.integrations.integration_utils"
+
+
+class TrlLensCallback:
+    """Stands in the table, so that only a Trainer that names the lens pays for importing it."""
+
+    def __new__(cls) -> "TrlLensCallback":
+        from trl_lens.trainers.monitor import NamedMonitor
+
+        return NamedMonitor()
+
+
+class TrlLensFinder:
+    """Lets the other finders locate the table's module, and adds the row once it has run."""
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if name != _INTEGRATIONS:
+            return None
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_register(module: "ModuleType") -> None:
+            execute(module)
+            _register(module)
+
+        spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
+        return spec
+
+
+def _register(integrations: "ModuleType") -> None:
+    getattr(integrations, "INTEGRATION_TO_CALLBACK", {}).setdefault("trl_lens", TrlLensCallback)
+
+
+def install() -> None:
+    """Register now if transformers is loaded, else when it is. Calling it again does nothing."""
+    if os.environ.get("TRL_LENS_IMPORT_HOOK", "").lower() in ("0", "false", "no", "off"):
+        return
+    if _INTEGRATIONS in sys.modules:
+        _register(sys.modules[_INTEGRATIONS])
+    # By name: this file is installed twice, in the package and beside the .pth file.
+    elif not any(type(finder).__name__ == TrlLensFinder.__name__ for finder in sys.meta_path):
+        sys.meta_path.insert(0, TrlLensFinder())

@@ -1,0 +1,26 @@
+"""The `trl-lens` command. Each subcommand is a file."""
+
+import sys
+
+import typer
+
+from trl_lens.cli.export import export
+from trl_lens.extras import MissingExtraError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (export,):
+    app.command()(command)
+
+
+@app.callback()
+def _describe() -> None:
+    """See inside a fine-tune."""
+
+
+def main() -> None:
+    """Run the command. Bad input ends in one line and status 2, not in a traceback."""
+    try:
+        app()
+    except (ValueError, OSError, MissingExtraError) as error:
+        print(f"trl-lens: {error}", file=sys.stderr)
+        sys.exit(2)

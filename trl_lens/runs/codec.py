@@ -1,0 +1,114 @@
+"""Frames to protobuf chunks and back."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from trl_lens.schema import lens_pb2
+from trl_lens.schema.frames import Frame, Labels, merged
+
+FORMAT = 1
+
+# Labels are sent again after this many chunks, which bounds what one damaged chunk can cost.
+_CHUNKS_BETWEEN_LABELS = 200
+
+
+class UnreadableChunkError(ValueError):
+    """A chunk is damaged, or is of a format that this release does not know."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """One process's stretch of a run."""
+
+    run_id: str
+    time_ns: int
+    resumed_from: int = 0
+
+
+class Encoder:
+    """Encodes the chunks of one start, leaving out labels that it has just sent."""
+
+    def __init__(self, start: Start) -> None:
+        self._start = start
+        self._chunks = 0
+        self._sent: dict[str, tuple[Labels, int]] = {}
+
+    def encode(self, frames: Iterable[Frame]) -> bytes:
+        if self._chunks % _CHUNKS_BETWEEN_LABELS == 0:
+            self._sent.clear()
+        self._chunks += 1
+        chunk = lens_pb2.Chunk(
+            format=FORMAT,
+            run_id=self._start.run_id,
+            start=self._start.time_ns,
+            resumed_from=self._start.resumed_from,
+        )
+        by_table: dict[str, list[Frame]] = {}
+        for frame in frames:
+            by_table.setdefault(frame.table, []).append(frame)
+        for table_frames in by_table.values():
+            chunk.frames.extend(self._message(frame) for frame in merged(table_frames))
+        return chunk.SerializeToString()
+
+    def _message(self, frame: Frame) -> lens_pb2.Frame:
+        message = lens_pb2.Frame(table=frame.table, steps=frame.steps.tolist(), rows=frame.rows)
+        if frame.labels:
+            labels, labels_id = self._sent.get(frame.table, (None, 0))
+            if labels != frame.labels:
+                for column, entries in frame.labels.items():
+                    message.labels.add(column=column, entries=entries)
+                digest = hashlib.blake2b(repr(frame.labels).encode(), digest_size=8).digest()
+                labels_id = int.from_bytes(digest) or 1
+                self._sent[frame.table] = (frame.labels, labels_id)
+            message.labels_id = labels_id
+        for column, values in frame.values.items():
+            if values.dtype == np.float32:
+                message.values.add(column=column, float32=values.astype("<f4").tobytes())
+            else:
+                message.values.add(column=column, float64=values.astype("<f8").tobytes())
+        return message
+
+
+class Decoder:
+    """Decodes the chunks of one file, in order."""
+
+    def __init__(self) -> None:
+        self._labels: dict[int, Labels] = {0: {}}
+
+    def decode(self, data: bytes) -> tuple[Start, list[Frame]]:
+        try:
+            chunk = lens_pb2.Chunk.FromString(data)
+        except DecodeError as error:
+            raise UnreadableChunkError("a damaged record was skipped") from error
+        if chunk.format != FORMAT:
+            raise UnreadableChunkError(
+                f"records in format {chunk.format} were skipped: this release reads format "
+                f"{FORMAT}, so upgrade trl-lens"
+            )
+        for message in chunk.frames:
+            if message.labels:
+                labels = {column.column: tuple(column.entries) for column in message.labels}
+                self._labels.setdefault(message.labels_id, labels)
+        frames = [self._frame(message) for message in chunk.frames]
+        return Start(chunk.run_id, chunk.start, chunk.resumed_from), frames
+
+    def _frame(self, message: lens_pb2.Frame) -> Frame:
+        try:
+            labels = self._labels[message.labels_id]
+            steps = np.array(message.steps, dtype=np.int64)
+            values = {
+                column.column: np.frombuffer(
+                    column.float32 or column.float64, dtype="<f4" if column.float32 else "<f8"
+                ).reshape(len(steps), message.rows)
+                for column in message.values
+            }
+        except (KeyError, ValueError, OverflowError) as error:
+            raise UnreadableChunkError("a damaged record was skipped") from error
+        # A frame's size is vouched for by its data, so a few bytes cannot claim a billion rows.
+        if not (labels or values) or any(len(c) != message.rows for c in labels.values()):
+            raise UnreadableChunkError("a damaged record was skipped")
+        return Frame(message.table, steps, message.rows, labels, values)

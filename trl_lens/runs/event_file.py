@@ -1,0 +1,104 @@
+"""TensorBoard's event files: records framed by a length and two checksums.
+
+TensorBoard's own reader and writer compute the checksums in pure Python, at 0.16 s a MiB, and its
+reader cannot say why it stopped.
+"""
+
+import struct
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import BinaryIO
+
+import google_crc32c
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
+
+PLUGIN_NAME = "trl_lens"
+
+SUBFOLDER = "trl_lens"
+"""Where a run keeps the lens's events. A second file beside the Trainer's would stop TensorBoard's
+Python loader from following the first."""
+
+SUFFIX = ".trl_lens"
+"""Ends the name of each event file that the lens writes."""
+
+_TAG = "trl_lens/records"
+_HEADER = struct.Struct("<QI")
+_CHECKSUM = struct.Struct("<I")
+
+
+def opening_record() -> bytes:
+    """The record that every event file starts with."""
+    return _framed(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+
+def chunk_record(step: int, chunk: bytes) -> bytes:
+    """A chunk, as a tensor summary of the lens's plugin."""
+    event = event_pb2.Event(wall_time=time.time(), step=step)
+    value = event.summary.value.add(tag=_TAG)
+    value.metadata.plugin_data.plugin_name = PLUGIN_NAME
+    value.metadata.data_class = summary_pb2.DATA_CLASS_TENSOR
+    value.tensor.dtype = types_pb2.DT_STRING
+    value.tensor.string_val.append(chunk)
+    return _framed(event)
+
+
+def scalars_record(step: int, scalars: Mapping[str, float]) -> bytes:
+    """Ordinary scalars, for TensorBoard's own dashboards."""
+    event = event_pb2.Event(wall_time=time.time(), step=step)
+    for tag, number in scalars.items():
+        event.summary.value.add(tag=tag, simple_value=number)
+    return _framed(event)
+
+
+def chunks_in(event: event_pb2.Event) -> Iterator[bytes]:
+    for value in event.summary.value:
+        if value.metadata.plugin_data.plugin_name == PLUGIN_NAME:
+            yield from value.tensor.string_val
+
+
+def scalars_in(event: event_pb2.Event) -> Iterator[tuple[str, float]]:
+    for value in event.summary.value:
+        if value.HasField("simple_value"):
+            yield value.tag, value.simple_value
+        elif value.metadata.plugin_data.plugin_name == "scalars" and value.tensor.float_val:
+            yield value.tag, value.tensor.float_val[0]
+
+
+def read_events(
+    file: BinaryIO, size: int, on_damage: Callable[[str], None]
+) -> Iterator[event_pb2.Event]:
+    """Yield the whole records from the file's position up to `size`.
+
+    The position is left before a record that is unfinished, so that a later call continues there.
+    """
+    while (position := file.tell()) + _HEADER.size <= size:
+        header = file.read(_HEADER.size)
+        length, checksum = _HEADER.unpack(header)
+        if checksum != _checksum(header[:8]):
+            on_damage(f"it is damaged at byte {position}, and what follows cannot be read")
+            file.seek(position)
+            return
+        if position + _HEADER.size + length + _CHECKSUM.size > size:
+            file.seek(position)
+            return
+        data = file.read(length)
+        try:
+            if _CHECKSUM.unpack(file.read(_CHECKSUM.size)) != (_checksum(data),):
+                raise DecodeError
+            event = event_pb2.Event.FromString(data)
+        except DecodeError:
+            on_damage("a damaged record was skipped")
+        else:
+            yield event
+
+
+def _framed(event: event_pb2.Event) -> bytes:
+    data: bytes = event.SerializeToString()
+    header = _HEADER.pack(len(data), _checksum(len(data).to_bytes(8, "little")))
+    return header + data + _CHECKSUM.pack(_checksum(data))
+
+
+def _checksum(data: bytes) -> int:
+    crc: int = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -1,0 +1,70 @@
+"""The public way to read runs."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from trl_lens.runs.logdir import Logdir
+from trl_lens.runs.recording import Recording
+from trl_lens.schema.table import Table
+from trl_lens.schema.tables import TABLES
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class NoRunsError(FileNotFoundError):
+    """A path holds no run of the lens."""
+
+
+class Run:
+    """One recorded run. `trl_lens.read` makes these."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def __repr__(self) -> str:
+        return f"Run({self.name!r})"
+
+    @property
+    def name(self) -> str:
+        return self._recording.name
+
+    def table(self, name: str, steps: slice | None = None) -> "pd.DataFrame":
+        """A table by its name, such as `"gradients"`.
+
+        `steps=slice(100, 200)` keeps steps 100 to 199, and a third number keeps every nth of them.
+        """
+        # pandas takes most of a second to import, and training never needs it.
+        from trl_lens.runs.tabular import to_dataframe
+
+        table = table_named(name)
+        steps = steps or slice(None)
+        last = None if steps.stop is None else steps.stop - 1
+        data = to_dataframe(table, self._recording.frames(table, steps.start, last))
+        if steps.step is None or data.empty:
+            return data
+        first = data["step"].iloc[0] if steps.start is None else steps.start
+        return data[(data["step"] - first) % steps.step == 0].reset_index(drop=True)
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Run]:
+    """The runs under `path`, by their folder relative to it. A run's own folder is named `"."`."""
+    return {name: Run(recording) for name, recording in read_recordings(path).items()}
+
+
+def read_recordings(path: str | os.PathLike[str]) -> dict[str, Recording]:
+    """The runs under `path`, or a `NoRunsError` that says why there are none."""
+    logdir = Logdir(path)
+    if not logdir.exists():
+        raise NoRunsError(f"{path} is not a folder.")
+    if recordings := logdir.refresh():
+        return recordings
+    advice: Sequence[str] = logdir.notes or ['Train with report_to="trl_lens" to record one.']
+    raise NoRunsError(" ".join([f"There are no runs of trl-lens in {path}.", *advice]))
+
+
+def table_named(name: str) -> Table:
+    if name not in TABLES:
+        raise ValueError(f"There is no table {name!r}. The tables are: {', '.join(TABLES)}.")
+    return TABLES[name]

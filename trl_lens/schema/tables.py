@@ -1,0 +1,121 @@
+"""Every table that a run can hold. docs/tables.md says what each column means."""
+
+from trl_lens.schema.table import Kind, Table
+
+TEXT, INDEX, NUMBER, COUNT, FLAG = Kind.TEXT, Kind.INDEX, Kind.NUMBER, Kind.COUNT, Kind.FLAG
+
+# Every step.
+STEPS = Table("steps", loss=NUMBER, lr=NUMBER, grad_norm=NUMBER)
+GRADIENTS = Table("gradients", parameter=TEXT, block=TEXT, grad_norm=NUMBER)
+MACHINE = Table(
+    "machine",
+    tokens=COUNT,
+    supervised_tokens=COUNT,
+    step_seconds=NUMBER,
+    tokens_per_second=NUMBER,
+    host_memory_gib=NUMBER,
+    device_memory_gib=NUMBER,
+    lens_seconds=NUMBER,
+)
+POLICY = Table(
+    "policy", kl=NUMBER, clipped_share=NUMBER, entropy=NUMBER, reward=NUMBER, update_ratio=NUMBER
+)
+
+# Sampled steps.
+UPDATES = Table(
+    "updates",
+    parameter=TEXT,
+    block=TEXT,
+    update_ratio=NUMBER,
+    changed_share=NUMBER,
+    direction_cosine=NUMBER,
+    update_norm=NUMBER,
+    weight_norm=NUMBER,
+)
+OPTIMIZER = Table(
+    "optimizer",
+    update_norm=NUMBER,
+    update_ratio=NUMBER,
+    changed_share=NUMBER,
+    direction_cosine=NUMBER,
+    clip_factor=NUMBER,
+)
+NOISE = Table("noise", batches=COUNT, signal_to_noise=NUMBER)
+TOWERS = Table("towers", tower=TEXT, grad_share=NUMBER, update_share=NUMBER)
+RESIDUALS = Table(
+    "residuals",
+    block=TEXT,
+    branch=TEXT,
+    write_ratio=NUMBER,
+    influence=NUMBER,
+    feature_reuse=NUMBER,
+    skip_share=NUMBER,
+    max_activation=NUMBER,
+    grad_norm=NUMBER,
+)
+HEADS = Table(
+    "heads", block=TEXT, branch=TEXT, head=INDEX, grad_norm=NUMBER, entropy=NUMBER, max_logit=NUMBER
+)
+EXPERTS = Table("experts", block=TEXT, expert=INDEX, grad_norm=NUMBER, token_share=NUMBER)
+
+# Probes that replay a batch.
+OBJECTIVES = Table("objectives", term=TEXT, block=TEXT, grad_norm=NUMBER)
+OBJECTIVE_COSINES = Table("objective_cosines", term=TEXT, other=TEXT, block=TEXT, cosine=NUMBER)
+SURFACE = Table("surface", plane=TEXT, x=NUMBER, y=NUMBER, loss=NUMBER, measured=FLAG)
+PATH = Table(
+    "path",
+    plane=TEXT,
+    path_step=COUNT,
+    x=NUMBER,
+    y=NUMBER,
+    off_plane=NUMBER,
+    true_loss=NUMBER,
+    run=TEXT,
+)
+FIDELITY = Table(
+    "fidelity",
+    plane=TEXT,
+    trusted=FLAG,
+    caveat=TEXT,
+    error=NUMBER,
+    slope_ratio=NUMBER,
+    variance_explained=NUMBER,
+    random_walk_variance=NUMBER,
+    evaluations=COUNT,
+    seconds=NUMBER,
+)
+CURVATURE = Table(
+    "curvature",
+    top=NUMBER,
+    bottom=NUMBER,
+    shape=TEXT,
+    error=NUMBER,
+    grad_norm=NUMBER,
+    stability=NUMBER,
+    stability_limit=NUMBER,
+)
+RATE_PROBE = Table("rate_probe", group=TEXT, k=NUMBER, loss=NUMBER)
+
+# About the run.
+PARAMETERS = Table("parameters", parameter=TEXT, block=TEXT, tower=TEXT, kind=TEXT, size=COUNT)
+BLOCKS = Table("blocks", block=TEXT, tower=TEXT, depth=INDEX)
+SETTINGS = Table("settings", name=TEXT, value=TEXT)
+METRICS = Table("metrics", name=TEXT, value=NUMBER)
+SCALARS = Table("scalars", name=TEXT, value=NUMBER)
+EVENTS = Table("events", kind=TEXT, detail=TEXT, time=NUMBER)
+FINDINGS = Table(
+    "findings",
+    rule=TEXT,
+    severity=TEXT,
+    module=TEXT,
+    head=INDEX,
+    message=TEXT,
+    evidence=TEXT,
+    fix=TEXT,
+)
+NOT_MEASURED = Table("not_measured", what=TEXT, reason=TEXT)
+
+TABLES = {table.name: table for table in list(globals().values()) if isinstance(table, Table)}
+
+WHOLE_MODEL = "all"
+"""The `block` or `group` of a row that speaks of every trainable parameter."""

@@ -1,0 +1,98 @@
+"""What a user can set, from arguments or from `TRL_LENS_<NAME>` variables."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import Annotated, Any, Self, TypedDict, Unpack
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+_PREFIX = "TRL_LENS_"
+
+
+class SettingError(ValueError):
+    """A setting is wrong. This is the only error that the lens raises into training."""
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed")
+    return value
+
+
+def _usable_folder(path: Path) -> Path:
+    path = path.expanduser().absolute()
+    nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+    if not nearest.is_dir():
+        raise ValueError(f"{nearest} is a file, and a folder is needed")
+    return path
+
+
+def _has_placeholder(pattern: str) -> str:
+    if "{layer}" not in pattern:
+        raise ValueError("it needs {layer} where the number goes, as in transformer.h.{layer}")
+    return pattern
+
+
+_Steps = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
+_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+
+
+class Arguments(TypedDict, total=False):
+    """The keyword arguments of `TrainingMonitor` and `Lens`. See docs/settings.md."""
+
+    plot_frequency: int | None
+    enable_3d: bool
+    save_path: str | os.PathLike[str] | None
+    sample_every: int
+    time_budget: float
+    snapshot_budget_gib: float
+    blocks: str | None
+    probe_batch: Any
+
+
+class Settings(BaseSettings):
+    """Validated settings. Build them with `Settings.of`."""
+
+    model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, frozen=True)
+
+    plot_frequency: _Steps | None = None
+    enable_3d: bool = True
+    save_path: Annotated[Path, AfterValidator(_usable_folder)] | None = None
+    sample_every: _Steps = 10
+    time_budget: Annotated[_Amount, Field(le=1)] = 0.05
+    snapshot_budget_gib: _Amount = 4
+    blocks: Annotated[str, AfterValidator(_has_placeholder)] | None = None
+    probe_batch: Any = Field(default=None, exclude=True)
+
+    @classmethod
+    def of(cls, **arguments: Unpack[Arguments]) -> Self:
+        """Read the environment, let `arguments` win, and raise `SettingError` on a wrong one."""
+        _refuse_unknown(list(arguments))
+        try:
+            return cls(**arguments)  # type: ignore[arg-type]
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            source = name if name in arguments else _PREFIX + name.upper()
+            reason = problem["msg"].removeprefix("Value error, ")
+            raise SettingError(f"{source}={problem['input']!r} is not valid: {reason}.") from None
+
+
+def _refuse_unknown(arguments: list[str]) -> None:
+    known = list(Settings.model_fields)
+    for name in arguments:
+        if name not in known:
+            (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+            raise SettingError(f"There is no setting {name!r}. The nearest is {nearest!r}.")
+    for variable in os.environ:
+        name = variable.removeprefix(_PREFIX).lower()
+        if variable == _PREFIX + "PROBE_BATCH":
+            raise SettingError(f"{variable} cannot hold a batch: pass probe_batch as an argument.")
+        # Only near misses: a variable that merely shares the prefix may be somebody else's.
+        if variable.startswith(_PREFIX) and name not in known:
+            for nearest in difflib.get_close_matches(name, known, n=1, cutoff=0.75):
+                raise SettingError(
+                    f"There is no setting {variable}. The nearest is {_PREFIX}{nearest.upper()}."
+                )

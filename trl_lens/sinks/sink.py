@@ -1,0 +1,24 @@
+"""What the recorder asks of a destination."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from trl_lens.schema.frames import Frame
+
+
+class Sink(Protocol):
+    """A destination for frames. One that raises is dropped, with a warning."""
+
+    name: str
+
+    def write(self, frames: Sequence[Frame]) -> None:
+        """Take new frames. Called at every step, so it must be cheap."""
+
+    def publish(self, step: int) -> None:
+        """Bring what a reader sees up to date.
+
+        Called with each surface, now and then within the time budget, and at the end. The events
+        are on disk by the time that the other sinks are asked.
+        """
+
+    def close(self) -> None: ...
