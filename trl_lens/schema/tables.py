@@ -113,6 +113,16 @@ FINDINGS = Table(
     evidence=TEXT,
     fix=TEXT,
 )
+FORECAST = Table(
+    "forecast",
+    metric=TEXT,
+    trend=TEXT,
+    final_step=COUNT,
+    value=NUMBER,
+    low=NUMBER,
+    high=NUMBER,
+    advice=TEXT,
+)
 NOT_MEASURED = Table("not_measured", what=TEXT, reason=TEXT)
 
 TABLES = {table.name: table for table in list(globals().values()) if isinstance(table, Table)}
