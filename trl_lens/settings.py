@@ -79,6 +79,13 @@ class Settings(BaseSettings):
             reason = problem["msg"].removeprefix("Value error, ")
             raise SettingError(f"{source}={problem['input']!r} is not valid: {reason}.") from None
 
+    def plots_at(self, step: int) -> bool:
+        """Whether `plot_frequency` asks for pictures at `step`."""
+        return self.plot_frequency is not None and step % self.plot_frequency == 0
+
+    def samples_at(self, step: int) -> bool:
+        return step == 1 or step % self.sample_every == 0
+
 
 def _refuse_unknown(arguments: list[str]) -> None:
     known = list(Settings.model_fields)

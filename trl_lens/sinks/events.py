@@ -9,7 +9,7 @@ from pathlib import Path
 from trl_lens.runs import event_file
 from trl_lens.runs.codec import Encoder, Start
 from trl_lens.schema.frames import Frame, is_missing
-from trl_lens.schema.tables import CURVATURE, METRICS, OPTIMIZER, STEPS
+from trl_lens.schema.tables import CURVATURE, EVENTS, METRICS, OPTIMIZER, STEPS
 
 # What a killed process can lose, against how many steps share a chunk's overhead.
 _SECONDS_BETWEEN_WRITES = 2.0
@@ -52,7 +52,8 @@ class EventSink:
     def write(self, frames: Sequence[Frame]) -> None:
         self._waiting.extend(frames)
         overdue = time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES
-        if overdue or len(self._waiting) >= _MOST_WAITING_FRAMES:
+        urgent = any(frame.table == EVENTS.name for frame in frames)
+        if overdue or urgent or len(self._waiting) >= _MOST_WAITING_FRAMES:
             self.flush()
 
     def publish(self, step: int) -> None:

@@ -1,0 +1,193 @@
+"""Finds the residual additions of a block by following its tensors.
+
+A sub-module's output is not its contribution: dropout, a norm or a scale may come between it and
+the stream, and the addition may sit in any module. So each tensor is classed as it is made. It is
+*on the stream* while only norms, casts and the like separate it from the block's input or the last
+addition, and *in a branch* once it has been through a weight matrix. Adding one to the other is a
+write. This holds for pre-norm, post-norm, sandwich-norm and parallel blocks alike.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trl_lens.anatomy.hooks import Arguments, Hooks
+from trl_lens.anatomy.parallel import split_gradients
+from trl_lens.anatomy.taps import Crossing, Tap, precise
+
+_ADDITIONS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__"})
+_LEAVE_THE_STREAM = (
+    "linear",
+    "mm",
+    "matmul",
+    "conv",
+    "einsum",
+    "attention",
+    "lstm",
+    "gru",
+    "_like",
+)
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A branch's output, as it is added."""
+
+    attends: bool
+    node: Node | None
+    value: Tensor | None = None
+    """Only where branches are summed before they meet the stream."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Write:
+    previous: "_Write | None"
+    source: "_Write | None"
+    """The last write that the branch read. Branches with the same source are parallel."""
+    terms: tuple[_Term, ...]
+    before: Tap
+    after: Tap
+    edge: GradientEdge | None
+
+
+@dataclass(frozen=True)
+class _Origin:
+    last_write: _Write | None
+    on_stream: bool
+    attends: bool = False
+    terms: tuple[_Term, ...] = ()
+    tap: tuple[int, Tap] | None = None
+    """A tap on this very tensor, and the tensor's version when it was made."""
+
+
+class BranchWatch:
+    """Follows one pass through one block."""
+
+    def __init__(self, stream: Tensor, hooks: Hooks) -> None:
+        self._hooks = hooks
+        self._shape = stream.shape
+        self._origins = WeakIdKeyDictionary()
+        self._adding: tuple[_Origin, _Origin, Tap | None, GradientEdge | None] | None = None
+        self._origins[stream] = _Origin(None, on_stream=True)
+        self.input = self._tap(stream)
+
+    def before_operation(self, name: str, arguments: Arguments) -> None:
+        """Keep what an addition in place would overwrite."""
+        self._adding = None
+        if name not in _ADDITIONS or len(arguments) != 2:
+            return
+        operands = [(tensor, self._origin(tensor)) for tensor in arguments]
+        if any(origin is None or tensor.shape != self._shape for tensor, origin in operands):
+            return
+        (first, one), (second, other) = sorted(operands, key=lambda pair: not pair[1].on_stream)
+        if one.on_stream and not other.on_stream:
+            terms = other.terms or (_Term(other.attends, second.grad_fn),)
+            edge = get_gradient_edge(first) if first.requires_grad else None
+            self._adding = (one, replace(other, terms=terms), self._tap(first), edge)
+        elif not one.on_stream and one.attends != other.attends:
+            terms = tuple(_Term(o.attends, t.grad_fn, precise(t, copy=True)) for t, o in operands)
+            self._adding = (one, replace(other, terms=terms), None, None)
+
+    def after_operation(self, name: str, arguments: Arguments, result: Any, attends: bool) -> None:
+        if self._adding is not None:
+            stream, branch, before, edge = self._adding
+            if before is None:
+                self._origins[result] = branch
+                return
+            after = Tap.on(result, self._hooks)
+            write = _Write(stream.last_write, branch.last_write, branch.terms, before, after, edge)
+            self._origins[result] = _Origin(write, on_stream=True, tap=(result._version, after))
+            return
+        inputs = [origin for origin in map(self._origin, _tensors(arguments)) if origin]
+        for tensor in _tensors((result,)) if inputs else ():
+            if tensor is arguments[0] and len(inputs) == 1:
+                continue  # Unchanged, or changed in place.
+            on_stream = (
+                tensor.shape == self._shape
+                and all(origin.on_stream for origin in inputs)
+                and not any(word in name for word in _LEAVE_THE_STREAM)
+            )
+            attended = attends or any(origin.attends for origin in inputs)
+            # A sum of parallel branches that is changed again no longer comes apart.
+            blended = next((origin.terms for origin in inputs if origin.terms), ())
+            terms = tuple(replace(term, value=None) for term in blended)
+            self._origins[tensor] = _Origin(inputs[0].last_write, on_stream, attended, terms)
+
+    def mark_attention(self, output: Tensor) -> None:
+        """Class an attention module's output as such, though its kernel may have been opaque."""
+        origin = self._origin(output)
+        if origin is None:
+            self._origins[output] = _Origin(self._latest_write(), on_stream=False, attends=True)
+        elif not origin.on_stream:
+            self._origins[output] = replace(origin, attends=True)
+
+    def crossings(self, output: Tensor) -> list[Crossing]:
+        """The whole block, then each branch whose write reached `output`."""
+        origin = self._origin(output)
+        writes: list[_Write] = []
+        write = origin.last_write if origin and origin.on_stream else None
+        while write is not None:
+            writes.insert(0, write)
+            write = write.previous
+        found = [Crossing("block", self.input, self._tap(output))]
+        seen: Counter[bool] = Counter()
+        for _, group in groupby(writes, key=lambda write: write.source):
+            for attends, before, after in self._branches(list(group)):
+                seen[attends] += 1
+                found.append(Crossing(branch_name(attends, seen[attends]), before, after))
+        return found
+
+    def _branches(self, writes: list[_Write]) -> Iterator[tuple[bool, Tap, Tap]]:
+        """The branches of writes that read the same stream."""
+        first, last = writes[0], writes[-1]
+        terms = [(write, term) for write in writes for term in write.terms]
+        if len(terms) == 1:
+            yield first.terms[0].attends, first.before, first.after
+            return
+        if any(len(write.terms) > 1 and term.value is None for write, term in terms):
+            return
+        terms.sort(key=lambda pair: not pair[1].attends)
+        nodes = [term.node for _, term in terms]
+        gradients = split_gradients(nodes, first.edge, first.before, last.after, self._hooks)
+        for (write, term), gradient in zip(terms, gradients, strict=True):
+            written = write.after.value - write.before.value if term.value is None else term.value
+            after = Tap(first.before.value + written, last.after.gradient)
+            yield term.attends, Tap(first.before.value, gradient), after
+
+    def _origin(self, tensor: object) -> Any:
+        return self._origins.get(tensor) if isinstance(tensor, Tensor) else None
+
+    def _latest_write(self) -> _Write | None:
+        writes = {origin.last_write for origin in self._origins.values()} - {None}
+        return next(iter(writes - {write.previous for write in writes}), None)
+
+    def _tap(self, tensor: Tensor) -> Tap:
+        origin: _Origin | None = self._origin(tensor)
+        if origin and origin.tap and origin.tap[0] == tensor._version:
+            return origin.tap[1]
+        tap = Tap.on(tensor, self._hooks)
+        if origin:
+            self._origins[tensor] = replace(origin, tap=(tensor._version, tap))
+        return tap
+
+
+def branch_name(attends: bool, ordinal: int) -> str:
+    """A block's second attention is its cross-attention. Further branches are numbered."""
+    if attends and ordinal == 2:
+        return "cross_attention"
+    kind = "attention" if attends else "mlp"
+    return kind if ordinal == 1 else f"{kind}_{ordinal}"
+
+
+def _tensors(arguments: Arguments) -> Iterator[Tensor]:
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, list | tuple):
+            yield from (item for item in argument if isinstance(item, Tensor))

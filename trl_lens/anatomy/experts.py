@@ -1,0 +1,14 @@
+"""Finds the experts of a mixture."""
+
+from torch import nn
+
+
+def expert_count(module: nn.Module) -> int:
+    """How many experts `module` holds in 3-D parameters with the expert first, or 0."""
+    count = getattr(module, "num_experts", 0)
+    shapes = [parameter.shape for parameter in module.parameters(recurse=False)]
+    return count if any(len(shape) == 3 and shape[0] == count for shape in shapes) else 0
+
+
+def experts_of(block: nn.Module) -> nn.Module | None:
+    return next((module for module in block.modules() if expert_count(module)), None)

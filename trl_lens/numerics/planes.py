@@ -1,0 +1,100 @@
+"""The plane that holds most of a path.
+
+The whole path is known only as folds, which give distances but no directions. A few snapshots give
+directions. The plane is the best one, for the whole path, among those that the snapshots span.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_lens.schema.frames import Floats
+
+_PIECE = 1 << 18
+# A direction this much shorter than the longest, in squared length, is rounding error.
+_NEGLIGIBLE = 1e-10
+
+
+@dataclass(frozen=True)
+class PathPlane:
+    weights: Floats
+    """(axes, snapshots): each orthonormal axis as a sum of `snapshot - centre`. A straight path
+    has one axis, and weights that never moved have none."""
+    coordinates: Floats
+    """(points, 2), with the centre at the origin."""
+    off_plane: Floats
+    variance_explained: float
+
+
+def gram(snapshots: Sequence[Tensor], centre: Sequence[Tensor]) -> Floats:
+    """The inner products of the flat `snapshot - centre`, in 64 bits."""
+    total = torch.zeros(len(snapshots), len(snapshots), dtype=torch.float64)
+    for _, differences in _differences(snapshots, centre):
+        precise = differences.double()
+        total += precise @ precise.T
+    return total.numpy()
+
+
+def combine(weights: Floats, snapshots: Sequence[Tensor], centre: Sequence[Tensor]) -> Tensor:
+    """For each row of `weights`, that sum of the flat `snapshot - centre`."""
+    combined = snapshots[0].new_empty(len(weights), len(snapshots[0]))
+    factors = torch.from_numpy(weights).to(combined.dtype)
+    for piece, differences in _differences(snapshots, centre):
+        combined[:, piece] = factors @ differences
+    return combined
+
+
+def path_plane(folds: Floats, snapshot_rows: Sequence[int], products: Floats) -> PathPlane:
+    """The path's top two principal directions within the snapshots' span.
+
+    `folds` is (points, width), relative to the centre. `snapshot_rows` says which points are the
+    snapshots, and `products` is their `gram`. Their own coordinates are exact.
+    """
+    lengths, directions = np.linalg.eigh(products)
+    real = lengths > _NEGLIGIBLE * lengths[-1]
+    orthonormal = directions[:, real] / np.sqrt(lengths[real])
+    folded_basis = orthonormal.T @ folds[snapshot_rows]
+    inside = folds @ np.linalg.pinv(folded_basis)
+    outside = folds - inside @ folded_basis
+    inside[snapshot_rows], outside[snapshot_rows] = products @ orthonormal, 0
+
+    centred = inside - inside.mean(axis=0)
+    axes = np.linalg.eigh(centred.T @ centred).eigenvectors[:, ::-1][:, :2]
+    # The path comes from the left, and bends upwards.
+    side = np.array([-inside[0], inside.mean(axis=0)])[: axes.shape[1]]
+    axes = axes * np.where(np.einsum("ij,ji->i", side, axes) < 0, -1, 1)
+    coordinates = np.zeros((len(folds), 2))
+    coordinates[:, : axes.shape[1]] = inside @ axes
+    beside = inside - inside @ axes @ axes.T
+    variance = inside.var(axis=0).sum() + outside.var(axis=0).sum()
+    return PathPlane(
+        weights=(orthonormal @ axes).T,
+        coordinates=coordinates,
+        off_plane=np.sqrt(np.square(beside).sum(axis=1) + np.square(outside).sum(axis=1)),
+        variance_explained=float(coordinates.var(axis=0).sum() / variance) if variance else 1.0,
+    )
+
+
+def random_walk_variance(points: int) -> float:
+    """The share of a random walk's variance that lies in its top two principal directions.
+
+    In many dimensions the kth holds a share proportional to `1 / sin(pi k / 2n)^2`, which tends to
+    76% for the two (Antognini and Sohl-Dickstein 2018).
+    """
+    shares = np.sin(np.pi * np.arange(1, points) / (2 * points)) ** -2.0
+    return float(shares[:2].sum() / shares.sum())
+
+
+def _differences(
+    snapshots: Sequence[Tensor], centre: Sequence[Tensor]
+) -> Iterator[tuple[slice, Tensor]]:
+    """Pieces small enough for the cache, so that no whole copy of the centre is made."""
+    start = 0
+    for tensor in centre:
+        for part in tensor.detach().reshape(-1).split(_PIECE):
+            piece = slice(start, start + len(part))
+            yield piece, torch.stack([snapshot[piece] for snapshot in snapshots]).sub_(part.cpu())
+            start = piece.stop

@@ -1,0 +1,101 @@
+"""What the lens may spend: time, and memory for copies of the weights."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
+
+import psutil
+
+
+class Job(Enum):
+    """Work that sets its own pace: its share of the spare time, and a first guess at its cost.
+
+    With a share each, a cheap job cannot starve a dear one. The shares leave a tenth for error.
+    The guess is in training steps, and errs high.
+    """
+
+    SURFACE = (0.55, 50)
+    CURVATURE = (0.2, 200)
+    OBJECTIVES = (0.1, 5)
+    PUBLISHING = (0.05, 1)
+    UNPACED = (0.0, 0)
+    """Runs whatever the budget says, and is not held against it."""
+
+
+# The same work takes longer on a busy machine, or on a longer batch.
+_CAUTION = 1.25
+
+
+class TimeBudget:
+    """Keeps the lens's time within a share of training's."""
+
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self._steps = 0
+        self._training_seconds = 0.0
+        self._lens_seconds = 0.0
+        self._spent: dict[Job, float] = defaultdict(float)
+        self._last_cost: dict[Job, float] = {}
+
+    def count_step(self, training_seconds: float, lens_seconds: float) -> None:
+        self._steps += 1
+        self._training_seconds += training_seconds
+        self._lens_seconds += lens_seconds
+
+    def allows(self, job: Job) -> bool:
+        share, steps = job.value
+        if not self._steps:
+            return False
+        routine = self._lens_seconds - sum(self._spent.values())
+        spare = self._share * self._training_seconds - max(routine, 0.0)
+        cost = self._last_cost.get(job, steps * self._training_seconds / self._steps)
+        return self._spent[job] + _CAUTION * cost <= share * spare
+
+    @contextmanager
+    def spending(self, job: Job) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._last_cost[job] = time.perf_counter() - started
+            self._spent[job] += self._last_cost[job]
+
+
+class CopyBudget:
+    """Hands out room on the host, in whole copies of the trainable parameters."""
+
+    def __init__(self, budget_gib: float, copy_bytes: int) -> None:
+        self._copy_gib = copy_bytes / 2**30
+        self._budget_gib = budget_gib
+        # Running out of host memory is the one failure that cannot be caught.
+        self._free_gib = psutil.virtual_memory().available / 2**30
+        self.free = int(min(budget_gib, self._free_gib / 2) / self._copy_gib) if copy_bytes else 0
+
+    def claim(self, least: int, most: int) -> int:
+        """Take up to `most` copies, or none if there is no room for `least`."""
+        claimed = min(most, self.free) if self.free >= least else 0
+        self.free -= claimed
+        return claimed
+
+    def release(self, claimed: int) -> None:
+        self.free += claimed
+
+    @contextmanager
+    def borrowing(self, least: int, most: int) -> Iterator[int]:
+        claimed = self.claim(least, most)
+        try:
+            yield claimed
+        finally:
+            self.release(claimed)
+
+    def shortage(self, copies: int) -> str:
+        """Why `copies` do not fit."""
+        limit = f"snapshot_budget_gib={self._budget_gib:g}"
+        if self._free_gib / 2 < self._budget_gib:
+            limit = f"half of the {self._free_gib:.3g} GiB of free host memory"
+        return (
+            f"{copies} more {'copy' if copies == 1 else 'copies'} of the trainable weights, at "
+            f"{self._copy_gib:.3g} GiB each, would exceed {limit}"
+        )

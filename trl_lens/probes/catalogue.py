@@ -1,0 +1,29 @@
+"""Every probe, in the order in which they run."""
+
+from trl_lens.probes.activations import Activations
+from trl_lens.probes.gradients import Gradients
+from trl_lens.probes.landscape.curvature import Curvature
+from trl_lens.probes.landscape.surfaces import Surfaces
+from trl_lens.probes.noise import Noise
+from trl_lens.probes.objectives import Objectives
+from trl_lens.probes.policy import Policy
+from trl_lens.probes.probe import Probe
+from trl_lens.probes.rate import Rate
+from trl_lens.probes.updates import Updates
+
+# `Gradients` is first since others read its norms. `Curvature` follows `Surfaces` since, at the
+# end, it needs the memory that the snapshots give up.
+PROBES: tuple[type[Probe], ...] = (
+    Gradients,
+    Noise,
+    Activations,
+    Updates,
+    Policy,
+    Objectives,
+    Rate,
+    Surfaces,
+    Curvature,
+)
+
+NEED_3D = (Surfaces, Curvature)
+NEED_WEIGHTS = (Noise, Updates, Objectives, Rate, Surfaces, Curvature)

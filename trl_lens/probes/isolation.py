@@ -1,0 +1,58 @@
+"""Puts back whatever running the model again would change."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+# Buffers that a forward pass changes are small: running statistics, counters, rotary tables.
+# The large ones are masks and quantised weights.
+_LARGEST_BUFFER = 1 << 20
+
+
+class RandomState:
+    """The state of Python's, NumPy's and torch's global generators."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()  # noqa: NPY002 (the global one is what training uses)
+        self._cpu = torch.get_rng_state()
+        self._devices = {
+            device: torch.get_device_module(device).get_rng_state(device)
+            for device in set(devices)
+            if device.type not in ("cpu", "meta")
+        }
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)  # noqa: NPY002
+        torch.set_rng_state(self._cpu)
+        for device, state in self._devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextmanager
+def undisturbed(model: nn.Module) -> Iterator[RandomState]:
+    """Eval mode for a while. Then the modes, buffers, hooks and random state are restored."""
+    randomness = RandomState(parameter.device for parameter in model.parameters())
+    modules = [(m, m.training, set(m._forward_hooks), dict(m._buffers)) for m in model.modules()]
+    buffers = [(b, b.clone()) for b in model.buffers() if b.numel() <= _LARGEST_BUFFER]
+    try:
+        # The flags alone: an overridden `eval` may do more, such as merge an adapter's weights.
+        for module, *_ in modules:
+            module.training = False
+        with torch.compiler.set_stance("force_eager"):
+            yield randomness
+    finally:
+        for module, training, hooks, own_buffers in modules:
+            module.training = training
+            module._buffers.update(own_buffers)
+            # TRL's reference pass leaves a hook on the embedding each time.
+            for added in module._forward_hooks.keys() - hooks:
+                del module._forward_hooks[added]
+        for buffer, saved in buffers:
+            buffer.data.copy_(saved)
+        randomness.restore()

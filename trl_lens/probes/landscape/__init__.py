@@ -1,0 +1,1 @@
+"""Loss surfaces, the path across them, and curvature."""

@@ -1,0 +1,143 @@
+"""The sharpest and the flattest direction, and what kind of place the weights are in."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from trl_lens.numerics.lanczos import LEAST_BASIS, lanczos
+from trl_lens.probes.bench import Bench, bench_for
+from trl_lens.probes.budgets import Job
+from trl_lens.probes.landscape.drawing import Easel
+from trl_lens.probes.landscape.slope import Slope, check_slope
+from trl_lens.probes.landscape.stability import Edge, edge_of
+from trl_lens.probes.probe import NotMeasuredError, Probe, Step, Subject
+from trl_lens.schema.tables import CURVATURE
+
+# Beside the basis: the product, and a scaled copy of the vector.
+_WORKING_COPIES = 2
+_LEAST_COPIES = LEAST_BASIS + _WORKING_COPIES
+_MOST_PRODUCTS = 24
+_MOST_PRODUCTS_FOR_EDGE = 12
+# A change in the loss, as a share of it, over one unit of length, that counts as none.
+_NEGLIGIBLE = 1e-3
+
+
+class Curvature(Probe):
+    name = CURVATURE.name
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._measured_at = 0
+
+    def after_step(self, step: Step) -> None:
+        if self.subject.copies.free >= _LEAST_COPIES and self.subject.time.allows(Job.CURVATURE):
+            with self.subject.time.spending(Job.CURVATURE):
+                self._measure(step)
+
+    def finish(self, step: Step) -> None:
+        if self._measured_at != step.number:
+            self._measure(step)
+
+    def _measure(self, step: Step) -> None:
+        copies = self.subject.copies
+        with (
+            bench_for(self.weights, step.backward.probe_replay, "curvature") as bench,
+            copies.borrowing(_LEAST_COPIES, _MOST_PRODUCTS + _WORKING_COPIES) as room,
+        ):
+            if not room:
+                raise NotMeasuredError(f"It needs room: {copies.shortage(_LEAST_COPIES)}.")
+            hessian = Hessian(bench)
+            slope = check_slope(bench)
+            easel = Easel(bench, slope, step.number)
+            basis = self.weights.empty(room - _WORKING_COPIES)
+            edge = self._edge(step, hessian, basis)
+            spectrum = lanczos(hessian.times, basis, _MOST_PRODUCTS, _both_ends_settled)
+            step.emit(
+                CURVATURE.at(
+                    step.number,
+                    top=spectrum.top,
+                    bottom=spectrum.bottom,
+                    shape=shape_of(slope, spectrum.top, spectrum.bottom),
+                    error=spectrum.error,
+                    grad_norm=slope.grad_norm,
+                    **edge,
+                )
+            )
+            self._measured_at = step.number
+            step.frames += easel.curvature_plane(spectrum.vectors, (spectrum.top, spectrum.bottom))
+
+    def _edge(self, step: Step, hessian: "Hessian", basis: Tensor) -> dict[str, float]:
+        try:
+            edge = edge_of(self.subject.optimizer, self.weights.parameters, step.rates)
+        except NotMeasuredError as reason:
+            step.gap("curvature.stability", str(reason))
+            return {}
+        scaled = lanczos(
+            lambda vector: hessian.scaled_times(vector, edge),
+            basis,
+            _MOST_PRODUCTS_FOR_EDGE,
+            lambda top, _, residual, __: residual <= 0.03 * abs(top),
+        )
+        return {"stability": scaled.top, "stability_limit": edge.limit}
+
+
+class Hessian:
+    """Products with the Hessian, as central differences of gradients.
+
+    A second backward pass would be exact, but TRL's fused head and SDPA do not have one.
+    """
+
+    def __init__(self, bench: Bench) -> None:
+        weights = bench.weights
+        resolution = max(torch.finfo(parameter.dtype).eps for parameter in weights.parameters)
+        if resolution > torch.finfo(torch.float32).eps:
+            raise NotMeasuredError(
+                "The trainable weights have 16 bits, in which the small offsets that curvature "
+                "needs round away. Keep them in fp32 and use mixed precision, or use LoRA."
+            )
+        everything = (p for p in weights.anatomy.model.parameters() if p.is_floating_point())
+        coarsest = max(torch.finfo(parameter.dtype).eps for parameter in everything)
+        # Long enough to outweigh rounding in the gradients, and in the weights themselves.
+        self._length = max(coarsest ** (1 / 3) / 5, 5 * resolution * weights.norm())
+        self._bench = bench
+
+    def times(self, vector: Tensor) -> Tensor:
+        weights = self._bench.weights
+        size = math.sqrt(vector @ vector)
+        if not size:
+            return torch.zeros_like(vector)
+        length, direction = self._length / size, weights.split(vector)
+        product = weights.flatten(self._bench.gradient((length, direction))[1])
+        behind = self._bench.gradient((-length, direction))[1]
+        for piece, gradient in zip(weights.split(product), behind, strict=True):
+            piece.sub_(gradient.cpu())
+        if not product.sum().isfinite():
+            raise NotMeasuredError("The gradient is not finite near the present weights.")
+        return product.div_(2 * length)
+
+    def scaled_times(self, vector: Tensor, edge: Edge) -> Tensor:
+        """`S H S` times `vector`."""
+
+        def scaled(flat: Tensor) -> Tensor:
+            for index, piece in enumerate(self._bench.weights.split(flat)):
+                piece.mul_(edge.scale(index))
+            return flat
+
+        return scaled(self.times(scaled(vector.clone())))
+
+
+def shape_of(slope: Slope, top: float, bottom: float) -> str:
+    """`slope` while a step down the gradient would still gain; else by the curvature."""
+    negligible = _NEGLIGIBLE * slope.scale
+    length = min(1.0, slope.grad_norm / top) if top > 0 else 1.0
+    if slope.grad_norm * length - max(top, 0.0) * length**2 / 2 > negligible:
+        return "slope"
+    if max(abs(top), abs(bottom)) / 2 <= negligible:
+        return "flat"
+    return "saddle" if bottom < -0.02 * abs(top) else "minimum"
+
+
+def _both_ends_settled(top: float, bottom: float, top_error: float, bottom_error: float) -> bool:
+    scale = max(abs(top), abs(bottom))
+    return top_error <= 0.01 * scale and bottom_error <= max(0.05 * abs(bottom), 0.002 * scale)

@@ -1,0 +1,177 @@
+"""Draws the loss on a plane, and says how far the picture can be trusted."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_lens.numerics import planes, ranges
+from trl_lens.numerics.sampling import sample_grid
+from trl_lens.probes.bench import Bench
+from trl_lens.probes.landscape.directions import RandomDirection
+from trl_lens.probes.landscape.slope import Slope
+from trl_lens.probes.probe import NotMeasuredError
+from trl_lens.probes.weights import Direction
+from trl_lens.schema.frames import MISSING, Floats, Frame
+from trl_lens.schema.tables import FIDELITY, PATH, SURFACE
+
+MOST_EVALUATIONS = 65
+
+_TRUSTED_ERROR = 0.05
+# A plane without a path reaches until the loss has changed by this share.
+_RISE = 0.15
+
+
+@dataclass(frozen=True)
+class Path:
+    """Points in the space of the weights, the plane's centre among them."""
+
+    steps: Sequence[int]
+    folds: Floats
+    """(points, width): folds of each point minus the centre."""
+    snapshots: dict[int, Tensor]
+    """The flat weights of some points, by their row in `folds`."""
+    runs: Sequence[str] | None = None
+
+
+class Easel:
+    """Draws surfaces around a bench's centre, for one step."""
+
+    def __init__(self, bench: Bench, slope: Slope, step: int) -> None:
+        if not math.isfinite(slope.loss):
+            raise NotMeasuredError("The loss is not finite at the present weights.")
+        self._bench, self._slope, self._step = bench, slope, step
+
+    def path_plane(self, path: Path) -> list[Frame]:
+        started = time.perf_counter()
+        bench, snapshots = self._bench, list(path.snapshots.values())
+        products = planes.gram(snapshots, bench.centre)
+        if not (np.isfinite(products).all() and np.isfinite(path.folds).all()):
+            raise NotMeasuredError("The weights were not finite somewhere on the path.")
+        if not products.any():
+            raise NotMeasuredError("The weights have not moved, so there is no path.")
+        plane = planes.path_plane(path.folds, list(path.snapshots), products)
+        axes = list(planes.combine(plane.weights, snapshots, bench.centre))
+        if len(axes) == 1:
+            axes.append(_perpendicular(axes[0]))
+        frames = self._draw(
+            "path",
+            [bench.weights.split(axis) for axis in axes],
+            ranges.around_path(plane.coordinates),
+            (started, bench.evaluations),
+            variance_explained=plane.variance_explained,
+            random_walk_variance=MISSING
+            if path.runs
+            else planes.random_walk_variance(len(path.steps)),
+        )
+        del axes
+        true_losses = np.where(path.folds.any(axis=1), MISSING, self._slope.loss)
+        for row, snapshot in path.snapshots.items():
+            if path.folds[row].any():
+                true_losses[row] = bench.loss_at(bench.weights.split(snapshot))
+        x, y = plane.coordinates.T
+        points = PATH.at(
+            self._step,
+            plane="path",
+            path_step=path.steps,
+            x=x,
+            y=y,
+            off_plane=plane.off_plane,
+            true_loss=true_losses,
+            run=path.runs,
+        )
+        return [*frames, points]
+
+    def random_plane(self, *, keep_directions: bool) -> list[Frame]:
+        """Lengths are in units of the filters' own norms."""
+        since = time.perf_counter(), self._bench.evaluations
+        weights = self._bench.weights
+        axes: list[Direction] = [RandomDirection(weights, self._bench.centre, s) for s in (0, 1)]
+        if keep_directions:
+            axes = [weights.split(weights.flatten(axis)) for axis in axes]
+        reach = ranges.symmetric(self._reach(axes[0], guess=0.1))
+        return self._draw("random", axes, (reach, reach), since)
+
+    def curvature_plane(self, vectors: Tensor, curvatures: Sequence[float]) -> list[Frame]:
+        since = time.perf_counter(), self._bench.evaluations
+        axes = [self._bench.weights.split(vector) for vector in vectors]
+        sharpest = max(map(abs, curvatures))
+        # Where a parabola would have risen enough. A flat direction gets ten times the sharp one's.
+        guesses = [
+            math.sqrt(2 * _RISE * self._slope.scale / max(abs(c), sharpest / 100))
+            if sharpest
+            else 1
+            for c in curvatures
+        ]
+        xs, ys = (ranges.symmetric(self._reach(*pair)) for pair in zip(axes, guesses, strict=True))
+        return self._draw("curvature", axes, (xs, ys), since)
+
+    def _reach(self, axis: Direction, guess: float) -> float:
+        def change_at(length: float) -> float:
+            return self._bench.loss((length, axis)) - self._slope.loss
+
+        return ranges.reach_for(change_at, _RISE * self._slope.scale, guess)
+
+    def _draw(
+        self,
+        plane: str,
+        axes: Sequence[Direction],
+        extent: tuple[Floats, Floats],
+        since: tuple[float, int],
+        **figures: float,
+    ) -> list[Frame]:
+        """`since` is the clock and the bench's count when work on this plane began."""
+        bench, slope = self._bench, self._slope
+        started, counted = since
+        grid = sample_grid(
+            lambda x, y: bench.loss((x, axes[0]), (y, axes[1])),
+            *extent,
+            centre=slope.loss,
+            most=MOST_EVALUATIONS - (bench.evaluations - counted),
+        )
+        caveats = []
+        if slope.disagrees:
+            caveats.append(
+                f"The loss's slope is {slope.ratio:.2g} times what its gradient says, so this is "
+                "not the surface that training descends. The usual causes are a stop-gradient in "
+                "the loss and 16-bit weights."
+            )
+        if grid.error > _TRUSTED_ERROR:
+            caveats.append(
+                f"Between the measured points it may be off by {grid.error:.0%} of its range: "
+                "the loss is rough or noisy at this scale."
+            )
+        return [
+            SURFACE.at(
+                self._step,
+                plane=plane,
+                x=grid.x,
+                y=grid.y,
+                loss=grid.values,
+                measured=grid.measured,
+            ),
+            FIDELITY.at(
+                self._step,
+                plane=plane,
+                trusted=not caveats,
+                caveat=" ".join(caveats),
+                error=grid.error,
+                slope_ratio=slope.ratio,
+                evaluations=bench.evaluations - counted + 1,
+                seconds=time.perf_counter() - started,
+                **figures,
+            ),
+        ]
+
+
+def _perpendicular(axis: Tensor) -> Tensor:
+    """Some unit vector at a right angle to `axis`, for a path that is a straight line."""
+    if len(axis) < 2:
+        raise NotMeasuredError("A plane needs at least two trainable numbers.")
+    other = torch.empty_like(axis).normal_(generator=torch.Generator().manual_seed(0))
+    other.sub_(axis, alpha=float(other @ axis))
+    return other.div_(math.sqrt(other @ other))

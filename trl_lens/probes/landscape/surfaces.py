@@ -1,0 +1,74 @@
+"""The loss on the plane of the path, and on a random plane."""
+
+from trl_lens.probes.bench import bench_for
+from trl_lens.probes.budgets import Job
+from trl_lens.probes.landscape.drawing import Easel, Path
+from trl_lens.probes.landscape.slope import check_slope
+from trl_lens.probes.landscape.trajectory import Trajectory
+from trl_lens.probes.probe import NotMeasuredError, Probe, Step, Subject
+from trl_lens.schema.tables import PATH, SURFACE
+
+_AXES = 2
+_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 12
+
+
+class Surfaces(Probe):
+    """Draws the path's plane at its own pace or the user's, and the random one at the end.
+
+    The random plane also stands in whenever there is no path to draw.
+    """
+
+    name = SURFACE.name
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._copies = subject.copies.claim(_LEAST_SNAPSHOTS + _AXES, _MOST_SNAPSHOTS + _AXES)
+        self._trajectory: Trajectory | None = None
+        self._drawn: set[str] = set()
+        """The planes of the newest step."""
+
+    def after_backward(self, step: Step) -> None:
+        # Only now is it known that there is a loss to replay. The weights have not moved yet.
+        replayable = not isinstance(step.backward.probe_replay, str)
+        if self._trajectory is None and self._copies and replayable:
+            self._trajectory = Trajectory(self.weights, step.number - 1, self._copies - _AXES)
+
+    def after_step(self, step: Step) -> None:
+        self._drawn.clear()
+        if self._trajectory:
+            self._trajectory.record(step.number, may_wait=step.sampled)
+        settings, time = self.subject.settings, self.subject.time
+        own_pace = settings.plot_frequency is None
+        if time.allows(Job.SURFACE) if own_pace else settings.plots_at(step.number):
+            with time.spending(Job.SURFACE):
+                self._draw(step, closing=False)
+
+    def finish(self, step: Step) -> None:
+        try:
+            self._draw(step, closing=True)
+        finally:
+            self.subject.copies.release(self._copies)
+            self._trajectory, self._copies = None, 0
+
+    def _draw(self, step: Step, *, closing: bool) -> None:
+        with bench_for(self.weights, step.backward.probe_replay, "loss surface") as bench:
+            easel = Easel(bench, check_slope(bench), step.number)
+            if not self._drawn:
+                try:
+                    step.frames += easel.path_plane(self._path())
+                    self._drawn.add("path")
+                except NotMeasuredError as reason:
+                    step.gap(PATH.name, f"{reason} The random plane is drawn instead.")
+            if "random" not in self._drawn and (closing or not self._drawn):
+                # The room for the path's axes is free by now, if there was any.
+                with self.subject.copies.borrowing(_AXES, _AXES) as room:
+                    step.frames += easel.random_plane(keep_directions=bool(room or self._copies))
+                self._drawn.add("random")
+
+    def _path(self) -> Path:
+        if self._trajectory is None:
+            shortage = self.subject.copies.shortage(_LEAST_SNAPSHOTS + _AXES)
+            raise NotMeasuredError(f"The path needs snapshots, and {shortage}.")
+        steps, folds = self._trajectory.points()
+        snapshots = {steps.index(s): flat for s, flat in self._trajectory.snapshots.items()}
+        return Path(steps, folds, snapshots)

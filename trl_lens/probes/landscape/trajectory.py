@@ -1,0 +1,56 @@
+"""Where the weights have been: a fold of every step, and a few whole snapshots."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from trl_lens.numerics.sketches import fold_all
+from trl_lens.numerics.thinning import ThinnedPath
+from trl_lens.probes.weights import Weights
+from trl_lens.schema.frames import Floats
+
+_MOST_POINTS = 1001
+"""The start and a thousand steps."""
+
+
+class Trajectory:
+    def __init__(self, weights: Weights, first_step: int, most_snapshots: int) -> None:
+        self.snapshots = {first_step: weights.flatten(weights.parameters)}
+        self._weights = weights
+        self._first_step = first_step
+        self._most_snapshots = most_snapshots
+        self._origin = fold_all(weights.parameters)
+        self._path = ThinnedPath(_MOST_POINTS)
+        self._on_device: dict[int, Tensor] = {}
+        self._fold(first_step)
+
+    def record(self, step: int, *, may_wait: bool) -> None:
+        """Add the present weights. Only with `may_wait` do the folds so far come to the host."""
+        self._fold(step)
+        if may_wait:
+            self._fetch()
+        # Spread over the run so far, so they are taken ever more rarely.
+        if (step - max(self.snapshots)) * self._most_snapshots >= step - self._first_step:
+            if len(self.snapshots) == self._most_snapshots:
+                del self.snapshots[_most_crowded([*self.snapshots, step])]
+            self.snapshots[step] = self._weights.flatten(self._weights.parameters)
+
+    def points(self) -> tuple[list[int], Floats]:
+        """The steps that are kept, and the fold of each one's weights minus the newest."""
+        self._fetch()
+        folds = np.array(self._path.points, dtype=np.float64)
+        return list(self._path.steps), folds - folds[-1]
+
+    def _fold(self, step: int) -> None:
+        self._on_device[step] = (fold_all(self._weights.parameters) - self._origin).sum(dim=0)
+
+    def _fetch(self) -> None:
+        for step, folded in self._on_device.items():
+            self._path.append(step, folded.cpu().numpy(), keep=self.snapshots)
+        self._on_device.clear()
+
+
+def _most_crowded(steps: Sequence[int]) -> int:
+    """The step, other than the first and the last, whose neighbours are nearest each other."""
+    return steps[min(range(1, len(steps) - 1), key=lambda i: steps[i + 1] - steps[i - 1])]

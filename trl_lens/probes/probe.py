@@ -1,0 +1,128 @@
+"""What a probe is, and what it is given."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trl_lens.probes.budgets import CopyBudget, TimeBudget
+from trl_lens.probes.weights import Weights
+from trl_lens.schema.frames import MISSING, Floats, Frame
+from trl_lens.schema.tables import NOT_MEASURED
+from trl_lens.settings import Settings
+
+Loss = Callable[[], Tensor]
+"""Computes a loss on a fixed batch, at whatever weights the model has."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Loss
+    terms: Callable[[], Mapping[str, Loss]] = dict
+    """The named parts that add up to the loss, if it has any."""
+
+
+Replay = Callable[[], AbstractContextManager[Objective]]
+"""Opens an objective, and on leaving undoes whatever computing it did to the trainer."""
+
+
+class NotMeasuredError(Exception):
+    """A measurement cannot be made now. The message is the reason, for `not_measured`."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What stays the same from step to step."""
+
+    weights: Weights
+    optimizer: Optimizer
+    settings: Settings
+    time: TimeBudget
+    copies: CopyBudget
+    warmup_steps: int = 0
+
+
+@dataclass(frozen=True)
+class Backward:
+    """What the training loop knows once a step's gradients are complete."""
+
+    loss: Tensor
+    replay: Replay | str
+    """This step's batch, or why it cannot be replayed."""
+    probe_replay: Replay | str
+    """The batch for surfaces, or why there is none."""
+    tokens: Mapping[str, Tensor] = field(default_factory=dict)
+    """Counts for the `machine` table, by column."""
+    policy: Mapping[str, float] = field(default_factory=dict)
+    """Figures for the `policy` table, by column."""
+    loss_scale: float = 1.0
+    """What the loss was multiplied by before the backward pass."""
+    gradient_scale: float = 1.0
+    """What the parameters' gradients are still multiplied by."""
+
+
+@dataclass
+class Step:
+    """One optimiser step. Probes run in order, and leave here what later ones need."""
+
+    number: int
+    sampled: bool
+    next_is_sampled: bool
+    backward: Backward = field(init=False)
+    frames: list[Frame] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)
+    """The learning rate of each of the optimiser's groups."""
+    grad_norms: Floats = field(default_factory=lambda: np.empty(0))
+    tokens: dict[str, float] = field(default_factory=dict)
+    update_ratio: float = MISSING
+    hook_seconds: float = 0.0
+    """The lens's time inside the forward and backward passes."""
+    waited_seconds: float = 0.0
+    """Time in the lens that was training's: waiting for the device to finish the backward pass."""
+
+    @property
+    def has_backward(self) -> bool:
+        return hasattr(self, "backward")
+
+    def emit(self, frame: Frame) -> None:
+        self.frames.append(frame)
+
+    def gap(self, what: str, reason: str) -> None:
+        """Say why `what`, a table or a `table.column`, was not measured."""
+        self.emit(NOT_MEASURED.at(self.number, what=what, reason=reason))
+
+    def gap_in(self, places: Sequence[str], what: str, reason: str) -> None:
+        """A gap that has the same reason in each of `places`, if there are any."""
+        if places:
+            others = f" and {len(places) - 1} more" if len(places) > 1 else ""
+            self.gap(what, f"{places[0]}{others}: {reason}.")
+
+
+class Probe:
+    """One measurement. A probe that raises anything but `NotMeasuredError` is dropped."""
+
+    name: ClassVar[str]
+    """What is lost without it, for `not_measured`."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.weights = subject.weights
+
+    def before_step(self, step: Step) -> None:
+        """Before the step's first forward pass."""
+
+    def after_backward(self, step: Step) -> None:
+        """The gradients are complete, and not yet clipped."""
+
+    def after_step(self, step: Step) -> None:
+        """The weights have moved, and the gradients may be gone."""
+
+    def finish(self, step: Step) -> None:
+        """Training ended well, and `step` was its last."""
+
+    def unhook(self) -> None:
+        """Take off any hook. Always called, whatever went wrong."""

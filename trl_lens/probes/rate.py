@@ -1,0 +1,91 @@
+"""The loss along the recent direction of travel, which says whether the rate suits."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_lens.probes.bench import bench_for
+from trl_lens.probes.budgets import Job
+from trl_lens.probes.probe import NotMeasuredError, Probe, Step, Subject
+from trl_lens.probes.weights import Weights
+from trl_lens.schema.tables import RATE_PROBE, WHOLE_MODEL
+
+_WINDOW = 10
+_FIRST_STEP = 20
+_UNPACED_PROBES = 4
+
+_MULTIPLES = (-1, -0.5, 0, 0.5, 1, 2, 4, 8, 16, 32)
+_GROUP_MULTIPLES = (-0.5, 0, 0.5, 2, 8)
+_MOST_GROUPS_OF_BLOCKS = 3
+
+
+class Rate(Probe):
+    """Evaluates `loss(w + k D)`, where `D` is the displacement of the last ten steps.
+
+    It runs before the optimiser does, on the step's own batch, which those steps have not seen.
+    The first probe is at step 20, or ten steps after warm-up, and each gap is twice the last.
+    """
+
+    name = RATE_PROBE.name
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._fits = bool(subject.copies.claim(1, 1))
+        self._anchor: Tensor | None = None
+        self._first = max(_FIRST_STEP, subject.warmup_steps + _WINDOW + 1)
+
+    def after_backward(self, step: Step) -> None:
+        if self._ordinal(step.number + _WINDOW):
+            if isinstance(step.backward.replay, str):
+                raise NotMeasuredError(step.backward.replay)
+            if not self._fits:
+                raise NotMeasuredError(f"It needs room: {self.subject.copies.shortage(1)}.")
+            self._anchor = self.weights.flatten(self.weights.parameters)
+        elif (ordinal := self._ordinal(step.number)) and self._anchor is not None:
+            anchor, self._anchor = self._anchor, None
+            early = ordinal <= _UNPACED_PROBES
+            with self.subject.time.spending(Job.UNPACED) if early else nullcontext():
+                self._probe(step, anchor)
+
+    def _ordinal(self, step: int) -> int:
+        """Which probe falls on `step`, counted from 1, or 0."""
+        multiple, rest = divmod(step - self._first + _FIRST_STEP, _FIRST_STEP)
+        return (
+            multiple.bit_length() if multiple > 0 and not rest and multiple.bit_count() == 1 else 0
+        )
+
+    def _probe(self, step: Step, anchor: Tensor) -> None:
+        travel = self.weights.split(anchor)
+        for piece, parameter in zip(travel, self.weights.parameters, strict=True):
+            piece.neg_().add_(parameter.detach().cpu())
+        rows = []
+        with bench_for(self.weights, step.backward.replay, "learning-rate probe") as bench:
+            here = bench.loss()
+            for group, members in _groups(self.weights).items():
+                direction = [d if i in members else torch.zeros(()) for i, d in enumerate(travel)]
+                multiples = _MULTIPLES if group == WHOLE_MODEL else _GROUP_MULTIPLES
+                rows += [(group, k, bench.loss((k, direction)) if k else here) for k in multiples]
+        groups, ks, losses = zip(*rows, strict=True)
+        step.emit(RATE_PROBE.at(step.number, group=groups, k=ks, loss=losses))
+
+
+def _groups(weights: Weights) -> dict[str, set[int]]:
+    """The whole model; runs of neighbouring blocks; and what lies outside the blocks."""
+    groups = {WHOLE_MODEL: set(weights.blocks)}
+    towers: dict[str, list[str]] = {}
+    for block in weights.anatomy.blocks:
+        if block.name in groups[WHOLE_MODEL]:
+            towers.setdefault(block.tower, []).append(block.name)
+    for blocks in towers.values():
+        parts = min(len(blocks), max(1, _MOST_GROUPS_OF_BLOCKS // len(towers)))
+        for part in np.array_split(blocks, parts):
+            groups[" to ".join(dict.fromkeys([part[0], part[-1]]))] = set(part)
+    groups["outside the blocks"] = {""}
+    members = {
+        group: {index for index, block in enumerate(weights.blocks) if block in blocks}
+        for group, blocks in groups.items()
+    }
+    whole = members[WHOLE_MODEL]
+    return {g: m for g, m in members.items() if g == WHOLE_MODEL or (m and m != whole)}

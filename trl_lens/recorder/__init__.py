@@ -1,0 +1,1 @@
+"""Schedules the probes, contains their failures and feeds the sinks."""

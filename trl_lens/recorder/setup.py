@@ -1,0 +1,35 @@
+"""What a training loop tells the recorder before its first step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trl_lens.runs.codec import Start
+from trl_lens.settings import Settings
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: nn.Module
+    optimizer: Optimizer
+    settings: Settings
+    folder: Path
+    start: Start
+    description: Mapping[str, object] = field(default_factory=dict)
+    """The run's own settings, for the `settings` table."""
+    warmup_steps: int = 0
+    mirror_metrics: bool = False
+    """Whether nobody else writes the trainer's metrics to this folder as scalars."""
+    unreadable_weights: str | None = None
+    """Why weights and gradients cannot be read, if they cannot."""
+    untraceable: str | None = None
+    """Why the model's passes cannot be watched, if they cannot."""
+
+    @property
+    def device(self) -> torch.device:
+        devices = (p.device for p in self.model.parameters() if not p.is_meta)
+        return next(devices, torch.device("cpu"))

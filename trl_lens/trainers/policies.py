@@ -1,0 +1,71 @@
+"""What GRPO and RLOO need beyond other trainers."""
+
+from collections.abc import Callable, Mapping
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer
+
+from trl_lens.trainers.patches import patched
+
+_LOG_PROBABILITIES = "_get_per_token_logps_and_entropies"
+
+# These multiply the log-probability by a ratio whose gradient is stopped. With no old policy the
+# ratio is 1 everywhere, which is what makes their value agree with their gradient.
+_STOPPED_RATIO_LOSSES = ("cispo", "vespo")
+
+_FIGURES = {
+    "kl": "kl",
+    "clip_ratio/region_mean": "clipped_share",
+    "cispo_clip_ratio": "clipped_share",
+    "entropy": "entropy",
+    "reward": "reward",
+}
+
+
+def is_policy_trainer(trainer: Trainer) -> bool:
+    return hasattr(trainer, _LOG_PROBABILITIES) and hasattr(trainer, "reward_funcs")
+
+
+def around_present_policy(
+    trainer: Trainer, batch: Mapping[str, Any], loss: Callable[[], Tensor]
+) -> dict[str, Tensor | None]:
+    """The inputs that make a rollout count as just sampled from the present weights.
+
+    Left alone, GRPO takes its old policy from whatever weights it is given, so its loss is flat;
+    and a rollout that has been trained on is partly clipped.
+    """
+    if not is_policy_trainer(trainer):
+        return {}
+    if getattr(trainer, "loss_type", None) in _STOPPED_RATIO_LOSSES:
+        return {"old_per_token_logps": None}
+    compute = getattr(trainer, _LOG_PROBABILITIES)
+    results = []
+
+    def keep(*arguments: Any, **keywords: Any) -> Any:
+        results.append(compute(*arguments, **keywords))
+        return results[-1]
+
+    with patched(trainer, **{_LOG_PROBABILITIES: keep}), torch.no_grad():
+        loss()
+    by_token = results[0][0]
+    if "old_logps" in batch:
+        return {"old_logps": (by_token * batch["completion_mask"]).sum(dim=1)}
+    return {"old_per_token_logps": by_token}
+
+
+class PolicyFigures:
+    """Reads one step's figures from the lists that the trainer averages for its log."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._lists = trainer._metrics["train"] if is_policy_trainer(trainer) else {}
+        self._seen: dict[str, int] = {}
+
+    def begin_step(self) -> None:
+        self._seen = {name: len(self._lists.get(name, ())) for name in _FIGURES}
+
+    def of_step(self) -> dict[str, float]:
+        new = {name: self._lists.get(name, [])[seen:] for name, seen in self._seen.items()}
+        return {_FIGURES[name]: fmean(values) for name, values in new.items() if values}

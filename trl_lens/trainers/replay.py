@@ -1,0 +1,98 @@
+"""Runs a trainer's own `compute_loss` again, and leaves the trainer as it was."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+
+from trl_lens.probes.probe import Objective
+from trl_lens.trainers.batches import copied
+from trl_lens.trainers.patches import patched
+from trl_lens.trainers.policies import around_present_policy
+from trl_lens.trainers.terms import terms_of
+
+_CONTAINER_DEPTH = 3
+
+
+@contextmanager
+def replay(trainer: Trainer, batch: Mapping[str, Any]) -> Iterator[Objective]:
+    """The trainer's loss on `batch`, as the mean over that batch alone."""
+
+    def loss(**replaced: Any) -> Tensor:
+        inputs = copied(batch)
+        inputs.update(fresh | replaced)
+        with trainer.compute_loss_context_manager():
+            return trainer.compute_loss(trainer.model, inputs)  # type: ignore[no-any-return]
+
+    with ExitStack() as stack:
+        stack.enter_context(_bookkeeping_aside(trainer))
+        for module, attributes in (*_without_autocast(trainer), *_checkpointed(trainer.model)):
+            stack.enter_context(patched(module, **attributes))
+        fresh: dict[str, Any] = {}
+        fresh = around_present_policy(trainer, batch, loss)
+        yield Objective(loss, lambda: terms_of(trainer, batch, loss))
+
+
+@contextmanager
+def _bookkeeping_aside(trainer: Trainer) -> Iterator[None]:
+    """Give the trainer throwaway copies of its counters and metric lists, and nowhere to log."""
+    own = vars(trainer)
+    before = dict(own)
+    own.update({n: _containers_copied(v) for n, v in before.items() if "dataset" not in n})
+    own.update(args=copy.copy(trainer.args), state=copy.copy(trainer.state), log=_say_nothing)
+    trainer.args.report_to = []  # TRL's profiler logs every call of `compute_loss`.
+    try:
+        yield
+    finally:
+        own.clear()
+        own.update(before)
+
+
+def _containers_copied(value: Any, depth: int = _CONTAINER_DEPTH) -> Any:
+    if not depth or not isinstance(value, dict | list | deque):
+        return value
+    duplicate = copy.copy(value)
+    for key, item in value.items() if isinstance(value, dict) else ():
+        duplicate[key] = _containers_copied(item, depth - 1)
+    return duplicate
+
+
+def _say_nothing(*_: object, **__: object) -> None:
+    pass
+
+
+def _without_autocast(trainer: Trainer) -> Iterator[tuple[object, dict[str, object]]]:
+    """Take mixed precision off a model whose weights are all fp32.
+
+    Autocast rounds the weights, which drowns small offsets in noise. Accelerate puts it inside
+    `forward`, out of an outer context's reach. Flash attention cannot do without it.
+    """
+    models = [value for value in vars(trainer).values() if isinstance(value, nn.Module)]
+    narrow = any(p.dtype != torch.float32 for model in models for p in model.parameters())
+    kernel = getattr(getattr(trainer.model, "config", None), "_attn_implementation", None)
+    if narrow or "flash" in str(kernel):
+        return
+    yield trainer.accelerator, {"native_amp": False}
+    for model in models:
+        if original := vars(model).get("_original_forward"):
+            yield model, {"forward": original}
+
+
+def _checkpointed(model: nn.Module) -> Iterator[tuple[object, dict[str, object]]]:
+    """Keep checkpointing on in eval mode, or a gradient would need more memory than training does.
+
+    A block checkpoints when its own `training` flag is set, whatever its children's are. That is
+    safe unless it applies dropout itself, or is reentrant, which `autograd.grad` refuses.
+    """
+    for module in model.modules():
+        own = vars(module)
+        is_block = hasattr(type(module), "_can_checkpoint_with_cache")
+        options = getattr(own.get("_gradient_checkpointing_func"), "keywords", {})
+        drops = any("drop" in name and isinstance(v, float) and v > 0 for name, v in own.items())
+        if is_block and options.get("use_reentrant") is False and not drops:
+            yield module, {"training": True}
