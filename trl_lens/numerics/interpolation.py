@@ -12,9 +12,9 @@ from scipy.linalg import cho_factor, cho_solve
 
 from trl_lens.schema.frames import Floats
 
+# The likeliest of these is chosen. The lengths are in widths of the grid.
 _LENGTHS = (0.35, 0.7, 1.4, 2.8)
 _NOISES = (1e-11, 1e-5)
-_TREND_VARIANCE = 1e3
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Kernel:
         r = np.sqrt(7 * np.square(offsets).sum(axis=-1))
         matern = (1 + r + 2 * r**2 / 5 + r**3 / 15) * np.exp(-r)
         trend = (1 + (2 * first - 1) @ (2 * second - 1).T) ** 2
-        return np.asarray(matern + trend * _TREND_VARIANCE * 1e-3)
+        return np.asarray(matern + trend)
 
     def factor(self, points: Floats) -> tuple[Floats, bool]:
         return cho_factor(self(points, points) + self.noise * np.eye(len(points)), lower=True)
@@ -47,6 +47,7 @@ class Kernel:
 
 
 def likeliest_kernel(points: Floats, values: Floats) -> Kernel:
+    """The kernel under which `values` are most probable, at its best scale."""
     centred = values - values.mean()
 
     def surprise(kernel: Kernel) -> float:

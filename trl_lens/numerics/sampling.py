@@ -6,16 +6,22 @@ from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 
 from trl_lens.numerics.interpolation import Kernel, likeliest_kernel
 from trl_lens.schema.frames import Floats
 
 SIDE = 25
 
-_FIRST = [*product((0, 12, 24), repeat=2), *product((5, 19), repeat=2)]
-_ROUND = 4
+_FIRST_POINTS = [*product((0, 12, 24), repeat=2), *product((5, 19), repeat=2)]
+_POINTS_A_ROUND = 4
 _CHECKS = 8
-_GOOD_ENOUGH = 0.01
+# The worst of eight checks is not the worst of 625 points. Against dense grids of small models it
+# was seldom less than half of it.
+_SAFETY = 2.0
+_GOOD_ENOUGH = 0.018
+
+_UNIT_SQUARE = np.array([(x, y) for y, x in product(np.linspace(0, 1, SIDE), repeat=2)])
 
 
 @dataclass(frozen=True)
@@ -27,44 +33,47 @@ class Grid:
     values: Floats
     measured: NDArray[np.bool_]
     error: float
+    """The worst error to expect where it is not measured, as a share of the values' range."""
 
 
 def sample_grid(
     function: Callable[[float, float], float], xs: Floats, ys: Floats, centre: float, most: int
 ) -> Grid:
+    """Measure where the interpolation is least sure, until it predicts new points well.
+
+    Each point is predicted before it is measured, so the error comes from points left out.
+    `centre` is the finite value at (0, 0), and counts among the `most` evaluations.
+    """
     x, y = (axis.ravel() for axis in np.meshgrid(xs, ys))
-    unit = np.stack([axis.ravel() for axis in np.meshgrid(*[np.linspace(0, 1, SIDE)] * 2)], axis=1)
-    values = np.full(SIDE * SIDE, np.nan)
     measured = (x == 0) & (y == 0)
-    values[measured] = centre
-
-    def measure(indices: list[int]) -> None:
-        for index in indices:
-            values[index] = function(float(x[index]), float(y[index]))
-            measured[index] = True
-
-    measure([i for column, row in _FIRST if not measured[i := row * SIDE + column]])
+    values = np.where(measured, centre, np.nan)
+    chosen = [i for column, row in _FIRST_POINTS if not measured[i := row * SIDE + column]]
+    guess = np.full_like(values, np.nan)
     misses: list[float] = []
     while True:
-        known = measured & np.isfinite(values)
-        kernel = likeliest_kernel(unit[known], values[known])
-        guess = kernel.predict(unit[known], values[known], unit)
+        values[chosen] = [function(float(x[index]), float(y[index])) for index in chosen]
+        measured[chosen] = True
+        misses += [miss for miss in abs(values[chosen] - guess[chosen]) if np.isfinite(miss)]
+        known = np.isfinite(values)
+        kernel = likeliest_kernel(_UNIT_SQUARE[known], values[known])
+        guess = kernel.predict(_UNIT_SQUARE[known], values[known], _UNIT_SQUARE)
         span = np.ptp(values[known])
-        error = max(misses[-_CHECKS:], default=0.0) / span if span else 0.0
+        error = _SAFETY * max(misses[-_CHECKS:], default=span) / span if span else 0.0
+        # The edge of a region that is not finite is worth every evaluation.
+        settled = len(misses) >= _CHECKS and error <= _GOOD_ENOUGH and known[measured].all()
         left = most - int(measured.sum())
-        if left <= 0 or (len(misses) >= _CHECKS and error <= _GOOD_ENOUGH):
+        if settled or left <= 0:
             break
-        chosen = _least_known(kernel, unit, measured, min(_ROUND, left))
-        measure(chosen)
-        misses += [abs(values[i] - guess[i]) for i in chosen]
-    return Grid(x, y, np.where(measured, values, guess), measured, float(error))
+        chosen = _least_known(kernel, measured, min(_POINTS_A_ROUND, left))
+    nearest = values[measured][KDTree(_UNIT_SQUARE[measured]).query(_UNIT_SQUARE)[1]]
+    filled = np.where(measured | ~np.isfinite(nearest), nearest, guess)
+    return Grid(x, y, filled, measured, float(error))
 
 
-def _least_known(
-    kernel: Kernel, unit: Floats, measured: NDArray[np.bool_], count: int
-) -> list[int]:
+def _least_known(kernel: Kernel, measured: NDArray[np.bool_], count: int) -> list[int]:
     taken, chosen = measured.copy(), []
     for _ in range(count):
-        chosen.append(int(np.where(taken, -np.inf, kernel.uncertainty(unit[taken], unit)).argmax()))
+        uncertainty = kernel.uncertainty(_UNIT_SQUARE[taken], _UNIT_SQUARE)
+        chosen.append(int(np.where(taken, -np.inf, uncertainty).argmax()))
         taken[chosen[-1]] = True
     return chosen

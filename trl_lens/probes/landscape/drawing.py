@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from trl_lens.numerics.sampling import sample_grid
 from trl_lens.probes.bench import Bench
 from trl_lens.probes.landscape.directions import RandomDirection
 from trl_lens.probes.landscape.slope import Slope
+from trl_lens.probes.landscape.trajectory import Path
 from trl_lens.probes.probe import NotMeasuredError
 from trl_lens.probes.weights import Direction
 from trl_lens.schema.frames import MISSING, Floats, Frame
@@ -21,21 +21,12 @@ from trl_lens.schema.tables import FIDELITY, PATH, SURFACE
 
 MOST_EVALUATIONS = 65
 
-_TRUSTED_ERROR = 0.05
-# A plane without a path reaches until the loss has changed by this share.
-_RISE = 0.15
-
-
-@dataclass(frozen=True)
-class Path:
-    """Points in the space of the weights, the plane's centre among them."""
-
-    steps: Sequence[int]
-    folds: Floats
-    """(points, width): folds of each point minus the centre."""
-    snapshots: dict[int, Tensor]
-    """The flat weights of some points, by their row in `folds`."""
-    runs: Sequence[str] | None = None
+_TRUSTED_ERROR = 0.1
+# A plane without a path reaches until the loss has changed by about this share. The curvature
+# plane stays nearer, where the eigenvalues still describe it.
+_RANDOM_RISE = 0.1
+_CURVATURE_RISE = 0.02
+_FLAT_AXIS_STRETCH = 4
 
 
 class Easel:
@@ -93,28 +84,24 @@ class Easel:
         axes: list[Direction] = [RandomDirection(weights, self._bench.centre, s) for s in (0, 1)]
         if keep_directions:
             axes = [weights.split(weights.flatten(axis)) for axis in axes]
-        reach = ranges.symmetric(self._reach(axes[0], guess=0.1))
-        return self._draw("random", axes, (reach, reach), since)
+        reach = ranges.reach_for(
+            lambda length: self._bench.loss((length, axes[0])) - self._slope.loss,
+            wanted=_RANDOM_RISE * self._slope.scale,
+            guess=0.1,
+        )
+        return self._draw("random", axes, (ranges.symmetric(reach),) * 2, since)
 
     def curvature_plane(self, vectors: Tensor, curvatures: Sequence[float]) -> list[Frame]:
         since = time.perf_counter(), self._bench.evaluations
         axes = [self._bench.weights.split(vector) for vector in vectors]
-        sharpest = max(map(abs, curvatures))
-        # Where a parabola would have risen enough. A flat direction gets ten times the sharp one's.
-        guesses = [
-            math.sqrt(2 * _RISE * self._slope.scale / max(abs(c), sharpest / 100))
-            if sharpest
-            else 1
-            for c in curvatures
-        ]
-        xs, ys = (ranges.symmetric(self._reach(*pair)) for pair in zip(axes, guesses, strict=True))
+        # Each axis reaches as far as a parabola of its curvature needs to rise a little.
+        floor = max(map(abs, curvatures)) / _FLAT_AXIS_STRETCH**2
+        rise = _CURVATURE_RISE * self._slope.scale
+        xs, ys = (
+            ranges.symmetric(math.sqrt(2 * rise / max(abs(curvature), floor)) if floor else 1.0)
+            for curvature in curvatures
+        )
         return self._draw("curvature", axes, (xs, ys), since)
-
-    def _reach(self, axis: Direction, guess: float) -> float:
-        def change_at(length: float) -> float:
-            return self._bench.loss((length, axis)) - self._slope.loss
-
-        return ranges.reach_for(change_at, _RISE * self._slope.scale, guess)
 
     def _draw(
         self,

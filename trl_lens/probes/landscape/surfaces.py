@@ -2,9 +2,9 @@
 
 from trl_lens.probes.bench import bench_for
 from trl_lens.probes.budgets import Job
-from trl_lens.probes.landscape.drawing import Easel, Path
+from trl_lens.probes.landscape.drawing import Easel
 from trl_lens.probes.landscape.slope import check_slope
-from trl_lens.probes.landscape.trajectory import Trajectory
+from trl_lens.probes.landscape.trajectory import Path, Trajectory
 from trl_lens.probes.probe import NotMeasuredError, Probe, Step, Subject
 from trl_lens.schema.tables import PATH, SURFACE
 
@@ -69,6 +69,4 @@ class Surfaces(Probe):
         if self._trajectory is None:
             shortage = self.subject.copies.shortage(_LEAST_SNAPSHOTS + _AXES)
             raise NotMeasuredError(f"The path needs snapshots, and {shortage}.")
-        steps, folds = self._trajectory.points()
-        snapshots = {steps.index(s): flat for s, flat in self._trajectory.snapshots.items()}
-        return Path(steps, folds, snapshots)
+        return self._trajectory.path()

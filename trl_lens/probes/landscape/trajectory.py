@@ -1,6 +1,7 @@
 """Where the weights have been: a fold of every step, and a few whole snapshots."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -14,9 +15,21 @@ _MOST_POINTS = 1001
 """The start and a thousand steps."""
 
 
+@dataclass(frozen=True)
+class Path:
+    """Points in the space of the weights, the plane's centre among them."""
+
+    steps: Sequence[int]
+    folds: Floats
+    """(points, width): folds of each point minus the centre."""
+    snapshots: dict[int, Tensor]
+    """The flat weights of some points, by their row in `folds`."""
+    runs: Sequence[str] | None = None
+
+
 class Trajectory:
     def __init__(self, weights: Weights, first_step: int, most_snapshots: int) -> None:
-        self.snapshots = {first_step: weights.flatten(weights.parameters)}
+        self._snapshots = {first_step: weights.flatten(weights.parameters)}
         self._weights = weights
         self._first_step = first_step
         self._most_snapshots = most_snapshots
@@ -31,23 +44,24 @@ class Trajectory:
         if may_wait:
             self._fetch()
         # Spread over the run so far, so they are taken ever more rarely.
-        if (step - max(self.snapshots)) * self._most_snapshots >= step - self._first_step:
-            if len(self.snapshots) == self._most_snapshots:
-                del self.snapshots[_most_crowded([*self.snapshots, step])]
-            self.snapshots[step] = self._weights.flatten(self._weights.parameters)
+        if (step - max(self._snapshots)) * self._most_snapshots >= step - self._first_step:
+            if len(self._snapshots) == self._most_snapshots:
+                del self._snapshots[_most_crowded([*self._snapshots, step])]
+            self._snapshots[step] = self._weights.flatten(self._weights.parameters)
 
-    def points(self) -> tuple[list[int], Floats]:
-        """The steps that are kept, and the fold of each one's weights minus the newest."""
+    def path(self) -> Path:
+        """The path so far, around the newest weights."""
         self._fetch()
-        folds = np.array(self._path.points, dtype=np.float64)
-        return list(self._path.steps), folds - folds[-1]
+        steps, folds = list(self._path.steps), np.array(self._path.points, dtype=np.float64)
+        snapshots = {steps.index(step): flat for step, flat in self._snapshots.items()}
+        return Path(steps, folds - folds[-1], snapshots)
 
     def _fold(self, step: int) -> None:
         self._on_device[step] = (fold_all(self._weights.parameters) - self._origin).sum(dim=0)
 
     def _fetch(self) -> None:
         for step, folded in self._on_device.items():
-            self._path.append(step, folded.cpu().numpy(), keep=self.snapshots)
+            self._path.append(step, folded.cpu().numpy(), keep=self._snapshots)
         self._on_device.clear()
 
 

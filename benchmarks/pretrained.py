@@ -1,0 +1,46 @@
+"""Real models and real text for the benchmarks."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from torch import Tensor, nn
+
+MODELS = {
+    "distilgpt2": "distilbert/distilgpt2",
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+METHODS = ("lora", "full")
+
+Batch = dict[str, Tensor]
+
+
+def load(name: str, method: str, seed: int = 0) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """A model in fp32, and AdamW at a usual rate for the method."""
+    transformers.set_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
+    model.config.use_cache = False
+    if method == "lora":
+        adapter = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=name == "distilgpt2")
+        model = peft.get_peft_model(model, adapter)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return model.train(), torch.optim.AdamW(trainable, lr=1e-3 if method == "lora" else 5e-5)
+
+
+def batches(name: str, data: Path, rows: int, length: int) -> Iterator[Batch]:
+    """The `prompt` and `completion` of each line of `data`, packed, over and over."""
+    lines = map(json.loads, data.read_text(encoding="utf-8").splitlines())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[name])
+    texts = [line["prompt"] + line["completion"] + tokenizer.eos_token for line in lines]
+    tokens = torch.tensor([token for ids in tokenizer(texts).input_ids for token in ids])
+    whole = tokens[: len(tokens) // (rows * length) * rows * length].view(-1, rows, length)
+    return itertools.cycle({"input_ids": ids, "labels": ids} for ids in whole)
+
+
+def loss_of(model: nn.Module, batch: Batch) -> Tensor:
+    loss: Tensor = model(**batch).loss
+    return loss

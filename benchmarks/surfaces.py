@@ -1,0 +1,134 @@
+"""Is a surface as good as a dense grid, and how much quicker?
+
+    pip install --no-deps loss-landscapes==3.0.6
+    python -m benchmarks.surfaces DATA.jsonl
+
+`loss-landscapes` walks the same 25 x 25 grid, on the same plane and batch, moving only the
+trainable weights. Its values are the truth and its time is the baseline. Times are CPU seconds on
+one thread, which other work on the machine disturbs less than it does the clock.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import loss_landscapes
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from benchmarks.pretrained import METHODS, MODELS, batches, load, loss_of
+from trl_lens.anatomy.anatomy import Anatomy
+from trl_lens.anatomy.names import plain_parameters
+from trl_lens.numerics.sampling import SIDE
+from trl_lens.probes.bench import bench_for
+from trl_lens.probes.landscape.drawing import Easel
+from trl_lens.probes.landscape.slope import check_slope
+from trl_lens.probes.landscape.trajectory import Trajectory
+from trl_lens.probes.probe import Objective
+from trl_lens.probes.weights import Direction, Weights
+from trl_lens.schema.frames import Floats, Frame
+
+STEPS, ROWS, LENGTH, SNAPSHOTS = 40, 2, 48, 4
+
+
+class WatchedEasel(Easel):
+    """Keeps the plane that was drawn, and when its surface was ready."""
+
+    def _draw(
+        self, plane: str, axes: Sequence[Direction], extent: Any, *rest: Any, **figures: float
+    ) -> list[Frame]:
+        frames = super()._draw(plane, axes, extent, *rest, **figures)
+        self.axes, self.extent, self.ready_at = axes, extent, time.process_time()
+        return frames
+
+
+def dense_grid(
+    weights: Weights, easel: WatchedEasel, loss: Callable[[], Tensor]
+) -> tuple[Floats, float]:
+    """The grid by `loss-landscapes`, as (y, x), and its seconds."""
+    (xs, ys), (along, across) = easel.extent, easel.axes
+    centre = [parameter.detach().clone() for parameter in weights.parameters]
+
+    def at(x: float, y: float) -> nn.Module:
+        moved = (w + x * a + y * b for w, a, b in zip(centre, along, across, strict=True))
+        return nn.ParameterList(moved)
+
+    def move_to(point: nn.Module) -> None:
+        for parameter, tensor in zip(weights.parameters, point.parameters(), strict=True):
+            parameter.copy_(tensor)
+
+    ends = at(2 * xs[-1] - xs[-2], ys[0]), at(xs[0], 2 * ys[-1] - ys[-2])
+    move_to(at(xs[0], ys[0]))
+    started = time.process_time()
+    grid = loss_landscapes.planar_interpolation(
+        nn.ParameterList(weights.parameters), *ends, lambda _: float(loss()), steps=SIDE
+    )
+    seconds = time.process_time() - started
+    # It walks every other line one point late, so those lines get their first point here.
+    for line in range(0, SIDE, 2):
+        move_to(at(xs[line], ys[0]))
+        grid[line] = [float(loss()), *grid[line, :-1]]
+    move_to(at(0, 0))
+    for parameter in weights.parameters:
+        parameter.requires_grad_()
+    return grid.T, seconds
+
+
+def compare(name: str, method: str, plane: str, data: Path) -> str:
+    model, optimizer = load(name, method)
+    trainable = {n: p for n, p in plain_parameters(model).items() if p.requires_grad}
+    weights = Weights(Anatomy(model), trainable)
+    trajectory = Trajectory(weights, 0, SNAPSHOTS)
+    stream = batches(name, data, ROWS, LENGTH)
+    loss = partial(loss_of, model, first := next(stream))
+    for step in range(1, STEPS + 1):
+        loss_of(model, first if step == 1 else next(stream)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        trajectory.record(step, may_wait=True)
+    del optimizer
+
+    with torch.no_grad(), bench_for(weights, lambda: nullcontext(Objective(loss)), plane) as bench:
+        began = time.process_time()
+        easel = WatchedEasel(bench, check_slope(bench), STEPS)
+        checked = time.process_time()
+        if plane == "path":
+            surface, fidelity, _ = easel.path_plane(trajectory.path())
+        else:
+            surface, fidelity = easel.random_plane(keep_directions=True)
+        ours = easel.ready_at - checked
+        checks = time.process_time() - began - ours
+        bench.reset()
+        truth, theirs = dense_grid(weights, easel, loss)
+    error = np.abs(surface.values["loss"][0] - truth.ravel()).max() / np.ptp(truth)
+    stated, evaluations = (fidelity.values[c].item() for c in ("error", "evaluations"))
+    return (
+        f"| {name} | {method} | {plane} | {evaluations:.0f} | {error:.2%} | {stated:.2%} "
+        f"| {ours:.1f} s | {checks:.1f} s | {theirs:.0f} s | {theirs / ours:.1f} |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="JSON lines with a prompt and a completion")
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
+    parser.add_argument("--planes", nargs="+", default=["path", "random"])
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    print(
+        "| Model | Method | Plane | Evaluations | Worst error | Stated | Surface | Checks "
+        "| loss-landscapes | Times quicker |\n" + "|---" * 10 + "|"
+    )
+    for plane, name, method in product(arguments.planes, arguments.models, arguments.methods):
+        print(compare(name, method, plane, arguments.data), flush=True)
+
+
+if __name__ == "__main__":
+    main()
