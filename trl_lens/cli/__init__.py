@@ -5,10 +5,11 @@ import sys
 import typer
 
 from trl_lens.cli.export import export
+from trl_lens.cli.report import report
 from trl_lens.extras import MissingExtraError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (export,):
+for command in (export, report):
     app.command()(command)
 
 

@@ -1,0 +1,114 @@
+/** What the reader can change at once, without asking for data: scale, colours and smoothing. */
+import {
+  type Cells,
+  cellValue,
+  type Drawing,
+  escaped,
+  hasCells,
+  type Layout,
+  type Points,
+  type Trace,
+  type Value,
+} from "./figure";
+import { smoothed } from "./smoothing";
+
+export interface Look {
+  scale: string;
+  colours: string;
+  /** From 0 to 99. */
+  smoothing: number;
+  block: string | undefined;
+  head: string | undefined;
+  step: number | null;
+  colourOf(run: string): string;
+}
+
+const evenly = (...colours: string[]) => colours.map((c, at) => [at / (colours.length - 1), c]);
+
+export const COLOURS: Record<string, unknown> = {
+  Viridis: "Viridis",
+  Cividis: "Cividis",
+  Magma: evenly("#000004", "#2c115f", "#721f81", "#b73779", "#f1605d", "#feb078", "#fcfdbf"),
+  Greys: evenly("#15171c", "#f4f5f7"),
+};
+
+const ACCENT = "#f57c00";
+
+export function styled({ data, layout }: Drawing, look: Look): Drawing {
+  return {
+    data: data.flatMap((trace): Trace[] => {
+      if (hasCells(trace)) return [styledCells(trace, look)];
+      if (trace.meta.role === "cursor") return [onPaths(trace, data, look.step)];
+      return withSmoothing(coloured(trace, look), data, look.smoothing / 100);
+    }),
+    layout: withRowMarked(scaled(layout, data, look.scale), data, look.block),
+  };
+}
+
+function styledCells(trace: Cells, look: Look): Cells {
+  if (trace.meta.role !== "map" || trace.meta.diverging) return trace;
+  const recoloured = { ...trace, colorscale: COLOURS[look.colours] ?? "Viridis" };
+  if (!trace.meta.log) return recoloured;
+  const values = trace.z.map((row) => row.map((z) => cellValue(trace, z)));
+  const showing = (field: string) => `%{y}, %{x}<br>%{${field}:.3~g}<extra></extra>`;
+  if (look.scale !== "linear") {
+    return { ...recoloured, customdata: values, hovertemplate: showing("customdata") };
+  }
+  return {
+    ...recoloured,
+    z: values,
+    zmin: 0,
+    zmax: 10 ** (trace.zmax ?? 0),
+    colorbar: { ...trace.colorbar, tickvals: undefined, ticktext: undefined },
+    hovertemplate: showing("z"),
+  };
+}
+
+function coloured(trace: Points, look: Look): Points {
+  const { run, head, role } = trace.meta;
+  if (role === "broken") return trace;
+  if (run !== undefined) return { ...trace, line: { ...trace.line, color: look.colourOf(run) } };
+  if (head === undefined || !look.head) return trace;
+  const [color, opacity] = head === look.head ? [ACCENT, 1] : ["#8a919e", 0.35];
+  const emphasis = role === "line" ? opacity : opacity / 3;
+  return { ...trace, line: { ...trace.line, color }, opacity: emphasis };
+}
+
+/** The values as measured stay behind the smooth line, so that smoothing hides no spike. */
+function withSmoothing(trace: Points, all: Trace[], weight: number): Points[] {
+  if (trace.meta.role !== "line" || trace.mode !== "lines" || !weight) return [trace];
+  const smooth = { ...trace, y: smoothed(trace.y as Value[], weight), hoverinfo: "skip" };
+  const line = { ...smooth, hovertemplate: undefined };
+  if (all.some(({ name, meta }) => name === trace.name && meta.role === "spread")) return [line];
+  return [{ ...trace, opacity: 0.3, showlegend: false, line: { ...trace.line, width: 1 } }, line];
+}
+
+/** The marker of the weights, moved to where each path was at the cursor. */
+function onPaths(marker: Points, all: Trace[], step: number | null): Points {
+  const paths = all.filter((trace): trace is Points => trace.meta.role === "path");
+  if (step === null || !paths.length) return marker;
+  const along = (axis: "x" | "y" | "z") =>
+    paths.map((path) => {
+      const reached = path.customdata?.findLastIndex((each) => Number(each) <= step) ?? 0;
+      return (path[axis]?.[Math.max(reached, 0)] ?? null) as Value;
+    });
+  return { ...marker, x: along("x"), y: along("y"), ...(marker.z && { z: along("z") }) };
+}
+
+/** A logarithmic axis is used only where it would drop no negative value. */
+function scaled(layout: Layout, data: Trace[], scale: string): Layout {
+  if (scale === "auto" || scale === layout.yaxis?.type || data.some(hasCells)) return layout;
+  const values = data.flatMap((trace) => trace.y as Value[]).map((value) => value ?? 0);
+  const loggable = values.some((value) => value > 0) && values.every((value) => value >= 0);
+  const type = scale === "log" && loggable ? "log" : "linear";
+  return { ...layout, yaxis: { ...layout.yaxis, type, range: undefined } };
+}
+
+function withRowMarked(layout: Layout, data: Trace[], block: string | undefined): Layout {
+  const rows = data.find((trace) => trace.type === "heatmap")?.y ?? [];
+  const row = block ? rows.indexOf(escaped(block)) : -1;
+  if (row < 0) return layout;
+  const frame = { type: "rect", name: "chosen", xref: "paper", x0: 0, x1: 1 };
+  const outline = { ...frame, y0: row - 0.5, y1: row + 0.5, line: { color: ACCENT, width: 2 } };
+  return { ...layout, shapes: [...((layout.shapes as object[]) ?? []), outline] };
+}

@@ -1,0 +1,26 @@
+import type { Source } from "./source";
+
+export const httpSource: Source = {
+  live: true,
+  index: () => get("index", {}),
+  details: (run) => get("details", { run }),
+  panel: (card, query) => get("panel", { chart: card.chart, query: JSON.stringify(query) }),
+};
+
+function get<Reply>(route: string, parameters: Record<string, string>): Promise<Reply> {
+  return ask(`${route}?${new URLSearchParams(parameters)}`);
+}
+
+/** The URL is relative, so that it works under --path_prefix and behind a proxy. */
+export async function ask<Reply>(url: string, request?: RequestInit): Promise<Reply> {
+  const response = await fetch(url, request).catch(() => {
+    throw new Error("TensorBoard does not answer. Check that it is still running.");
+  });
+  if (response.ok) return response.json();
+  const explained = response.headers.get("Content-Type")?.startsWith("text/plain");
+  throw new Error(
+    explained
+      ? await response.text()
+      : `TensorBoard answered with status ${response.status}. Its console says why.`,
+  );
+}

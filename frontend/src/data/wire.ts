@@ -1,0 +1,151 @@
+// Generated: python frontend/wire_types.py > frontend/src/data/wire.ts
+
+export interface Query {
+  runs: string[];
+  first: number | null;
+  last: number | null;
+  step: number | null;
+  tower: string;
+  first_block: number | null;
+  last_block: number | null;
+  kind: string;
+  name: string;
+  part: string;
+  choices: Record<string, string>;
+  since: number | null;
+}
+
+export type Follows = "steps" | "cursor" | "nothing";
+
+export interface Meta {
+  role: "line" | "spread" | "broken" | "map" | "path" | "cursor" | "fixed";
+  run?: string;
+  head?: string;
+  log?: boolean;
+  diverging?: boolean;
+}
+
+export interface Figure {
+  data: Record<string, unknown>[];
+  layout: Record<string, unknown>;
+}
+
+export interface Choice {
+  key: string;
+  options: string[];
+  chosen: string;
+}
+
+export interface Panel {
+  figure: Figure | null;
+  notes: string[];
+  choices: Choice[];
+  step: number | null;
+  stride: number | null;
+}
+
+export interface Card {
+  chart: string;
+  part: string;
+  title: string;
+  reading: string;
+  size: "third" | "half" | "full" | "tall";
+  follows: Follows;
+  layered: boolean;
+  compares: boolean;
+  picks: Record<string, string>;
+  without_webgl: string;
+}
+
+export interface Absence {
+  titles: string[];
+  reason: string;
+}
+
+export interface View {
+  name: string;
+  title: string;
+  cards: Card[];
+  absent: Absence[];
+}
+
+export interface Finding {
+  step: number;
+  rule: string;
+  severity: string;
+  module: string;
+  head: string;
+  message: string;
+  evidence: string;
+  fix: string;
+  view: string;
+  block: string;
+}
+
+export interface Forecast {
+  step: number;
+  metric: string;
+  trend: string;
+  final_step: number | null;
+  value: number | null;
+  low: number | null;
+  high: number | null;
+  advice: string;
+}
+
+export interface Gap {
+  step: number;
+  what: string;
+  reason: string;
+}
+
+export interface Tile {
+  label: string;
+  value: string;
+  remark: string;
+}
+
+export interface Details {
+  name: string;
+  views: View[];
+  tiles: Tile[];
+  findings: Finding[];
+  forecast: Forecast | null;
+  gaps: Gap[];
+  towers: string[];
+  kinds: string[];
+  depth: number;
+  steerable: boolean;
+}
+
+export interface Listing {
+  name: string;
+  state: "unfinished" | "finished" | "failed";
+  last_step: number;
+  severity: string;
+  started: number;
+  version: number;
+  settings: Record<string, string>;
+}
+
+export interface Index {
+  runs: Listing[];
+  notes: string[];
+  palette: string[];
+  most_runs: number;
+  loading: boolean;
+  can_steer: boolean;
+}
+
+export interface Entry {
+  chart: string;
+  part: string;
+  run: string;
+  panel: Panel;
+}
+
+export interface Archive {
+  index: Index;
+  details: Details[];
+  entries: Entry[];
+}

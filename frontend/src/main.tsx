@@ -1,0 +1,28 @@
+import { render as mount } from "preact";
+import { embeddedSource, unpack } from "./data/embedded";
+import { httpSource } from "./data/http";
+import type { Source } from "./data/source";
+import { follow } from "./data/store";
+import { followSystemTheme, followTensorBoard } from "./host";
+import { keepInUrl } from "./state";
+import style from "./style.css";
+import { App } from "./views/App";
+
+/** TensorBoard calls this, in a frame of its own page. */
+export function render(): void {
+  followTensorBoard(window.parent);
+  start(httpSource, window.parent);
+}
+
+function start(source: Source, addressed: Window): void {
+  document.head.append(Object.assign(document.createElement("style"), { textContent: style }));
+  keepInUrl(addressed);
+  follow(source);
+  mount(<App source={source} />, document.body.appendChild(document.createElement("div")));
+}
+
+const archive = document.getElementById("archive")?.textContent;
+if (archive) {
+  followSystemTheme();
+  unpack(archive).then((unpacked) => start(embeddedSource(unpacked), window));
+}

@@ -1,0 +1,76 @@
+import { COLOURS } from "../charts/styled";
+import type { Details } from "../data/wire";
+import { dark } from "../host";
+import { state, update } from "../state";
+import { Count, Select } from "./Fields";
+
+export const NO_FILTERS = { tower: "", kind: "", name: "", firstBlock: null, lastBlock: null };
+
+export function Filters({ run }: { run: Details }) {
+  const { tower, kind, name, firstBlock, lastBlock, choices } = state;
+  const { block, head, ...otherChoices } = choices.value;
+  const texts = [tower.value, kind.value, name.value, block, head];
+  const active = texts.some(Boolean) || firstBlock.value !== null || lastBlock.value !== null;
+  return (
+    <section aria-label="Layers">
+      <h2>
+        Layers
+        {active && (
+          <button type="button" onClick={() => update({ ...NO_FILTERS, choices: otherChoices })}>
+            Clear
+          </button>
+        )}
+      </h2>
+      <input
+        type="search"
+        aria-label="Search layers"
+        placeholder="Name, such as q_proj"
+        value={name.value}
+        onInput={(event) => update({ name: event.currentTarget.value })}
+      />
+      {run.towers.length > 0 && (
+        <Select label="Tower" field={tower} options={["", ...run.towers]} />
+      )}
+      <Select label="Kind" field={kind} options={["", ...run.kinds]} />
+      <div class="field">
+        Blocks
+        <span class="pair">
+          <Count label="First block" field={firstBlock} placeholder={0} />
+          <Count label="Last block" field={lastBlock} placeholder={Math.max(run.depth - 1, 0)} />
+        </span>
+      </div>
+    </section>
+  );
+}
+
+export function Display({ themeable }: { themeable: boolean }) {
+  return (
+    <section aria-label="Display">
+      <h2>Display</h2>
+      <Select label="Scale" field={state.scale} options={["auto", "linear", "log"]} />
+      <Select label="Colours" field={state.colours} options={Object.keys(COLOURS)} />
+      <label class="field">
+        Smoothing
+        <input
+          type="range"
+          min={0}
+          max={99}
+          value={state.smoothing.value ?? 0}
+          onInput={(event) => update({ smoothing: event.currentTarget.valueAsNumber || null })}
+        />
+      </label>
+      {themeable && (
+        <label class="field">
+          Dark
+          <input
+            type="checkbox"
+            checked={dark.value}
+            onChange={(event) => {
+              dark.value = event.currentTarget.checked;
+            }}
+          />
+        </label>
+      )}
+    </section>
+  );
+}

@@ -1,0 +1,98 @@
+"""The runs under TensorBoard's folders, kept up to date for the threads that serve them.
+
+The lens reads the event files itself, because TensorBoard's loaders keep only a sample of them.
+"""
+
+import logging
+import posixpath
+import re
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+from trl_lens.runs.logdir import Logdir
+from trl_lens.runs.recording import Recording
+from trl_lens.views.dashboard import Dashboard
+from trl_lens.views.wire import Index
+
+_SECONDS_BETWEEN_READS = 0.5
+# Listing a large bucket is slow. Reading takes at most this share of the time.
+_SHARE_SPENT_READING = 0.2
+_LONGEST_PAUSE_SECONDS = 30.0
+
+_NAMED_FOLDER = re.compile(r"(?P<name>[^/:]+):(?!//|\\)(?P<path>.+)")
+
+_logger = logging.getLogger(__name__)
+
+
+def folders_in(logdir: str, logdir_spec: str) -> dict[str, str]:
+    """Each folder to read, with the prefix of its runs' names."""
+    if logdir:
+        return {logdir: ""}
+    entries = [entry for entry in logdir_spec.split(",") if entry]
+    folders = {}
+    for entry in entries:
+        if named := _NAMED_FOLDER.fullmatch(entry):
+            folders[named["path"]] = named["name"]
+        else:
+            folders[entry] = entry if len(entries) > 1 else ""
+    return folders
+
+
+class Library:
+    def __init__(self, folders: Mapping[str, str]) -> None:
+        self._folders = folders
+        self._logdirs: dict[str, Logdir] = {}
+        self._dashboard = Dashboard()
+        self._notes: list[str] = []
+        self._lock = threading.Lock()
+        self._next_read = 0.0
+        self._loading = threading.Thread(target=self._load, name="trl_lens", daemon=True)
+        self._loading.start()
+
+    def index(self) -> Index:
+        """The runs, with whatever they have written since the last call."""
+        self._loading.join(timeout=1)
+        if self._loading.is_alive():
+            return replace(Dashboard().index(), loading=True)
+        with self.opened() as dashboard:
+            if (began := time.monotonic()) >= self._next_read:
+                self._read()
+                pause = (time.monotonic() - began) / _SHARE_SPENT_READING
+                pause = min(max(pause, _SECONDS_BETWEEN_READS), _LONGEST_PAUSE_SECONDS)
+                self._next_read = began + pause
+            return dashboard.index(self._notes)
+
+    @contextmanager
+    def opened(self) -> Iterator[Dashboard]:
+        with self._lock:
+            yield self._dashboard
+
+    def _load(self) -> None:
+        with self.opened() as dashboard:
+            self._read()
+            dashboard.prepare()
+
+    def _read(self) -> None:
+        recordings: dict[str, Recording] = {}
+        self._notes = []
+        for folder, prefix in self._folders.items():
+            try:
+                if folder not in self._logdirs:
+                    self._logdirs[folder] = Logdir(folder)
+                found = self._logdirs[folder].refresh()
+            # Each remote file system has errors of its own. The other folders still count.
+            except Exception as error:
+                _logger.debug("Reading %s failed.", folder, exc_info=True)
+                self._notes.append(f"{folder} could not be read: {error}")
+                continue
+            self._notes += self._logdirs[folder].notes
+            if not found:
+                exists = self._logdirs[folder].exists()
+                lack = "holds no run of trl-lens" if exists else "does not exist"
+                self._notes.append(f"{folder} {lack}.")
+            for name, recording in found.items():
+                recordings[posixpath.normpath(posixpath.join(prefix, name))] = recording
+        self._dashboard.update(recordings)

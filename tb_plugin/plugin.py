@@ -1,0 +1,72 @@
+"""The tab's routes. They are private: only the bundled frontend calls them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from tensorboard.backend import http_util
+from tensorboard.plugins import base_plugin
+from werkzeug import Request, Response
+
+from tb_plugin.library import Library
+from trl_lens.runs.event_file import PLUGIN_NAME
+from trl_lens.views.bundle import read_bundle
+from trl_lens.views.dashboard import UnknownNameError
+from trl_lens.views.wire import Query, to_json
+
+_QUERY = TypeAdapter(Query)
+
+
+class LensPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
+    plugin_name = PLUGIN_NAME
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+
+    def is_active(self) -> bool:
+        """Always, so that a folder without runs gets an explanation."""
+        return True
+
+    def frontend_metadata(self) -> base_plugin.FrontendMetadata:
+        return base_plugin.FrontendMetadata(es_module_path="/lens.js", tab_name="Lens")
+
+    def get_plugin_apps(self) -> dict[str, Any]:
+        routes = {"/index": self._index, "/details": self._details, "/panel": self._panel}
+        return {"/lens.js": _bundle} | {path: _as_json(route) for path, route in routes.items()}
+
+    def _index(self, request: Request) -> object:
+        return self._library.index()
+
+    def _details(self, request: Request) -> object:
+        with self._library.opened() as dashboard:
+            return dashboard.details(request.args.get("run", ""))
+
+    def _panel(self, request: Request) -> object:
+        query = _QUERY.validate_json(request.args.get("query", ""))
+        with self._library.opened() as dashboard:
+            return dashboard.panel(request.args.get("chart", ""), query)
+
+
+@Request.application
+def _bundle(request: Request) -> Response:
+    return _respond(request, read_bundle(), "text/javascript")
+
+
+def _as_json(route: Callable[[Request], object]) -> Any:
+    @Request.application
+    def application(request: Request) -> Response:
+        try:
+            return _respond(request, to_json(route(request)), "application/json")
+        except ValidationError as error:
+            problem = error.errors()[0]
+            reason = f"{'.'.join(map(str, problem['loc'])) or 'The request'}: {problem['msg']}."
+            return _respond(request, reason, "text/plain", 400)
+        except UnknownNameError as error:
+            return _respond(request, str(error), "text/plain", 404)
+
+    return application
+
+
+def _respond(request: Request, content: str | bytes, kind: str, code: int = 200) -> Response:
+    response: Response = http_util.Respond(request, content, kind, code)
+    return response

@@ -1,0 +1,101 @@
+"""A made-up run that has rows in every table, so that every chart has something to draw."""
+
+import numpy as np
+
+from benchmarks.generated_run import GeneratedRun
+from trl_lens.schema import tables
+from trl_lens.schema.frames import MISSING
+
+STEPS = 200
+SPIKE_STEP, SPIKE_BLOCK = 137, 2
+MARKUP = '<img src=x onerror="window.hacked=1"><b>=1+1'
+
+
+def bowl(x, y):
+    return 2 + x**2 + 3 * y**2
+
+
+def surface_frames(step, plane, *, trusted=True, hole=False, runs=("",)):
+    x, y = (grid.ravel() for grid in np.meshgrid(np.linspace(-1, 1, 25), np.linspace(-1, 1, 25)))
+    loss = np.where(hole & (x > 0.7) & (y > 0.7), np.inf, bowl(x, y))
+    measured = (np.arange(625) % 4 == 0) & (np.arange(625) // 25 % 4 == 0)
+    yield tables.SURFACE.at(step, plane=plane, x=x, y=y, loss=loss, measured=measured)
+    yield tables.FIDELITY.at(
+        step,
+        plane=plane,
+        trusted=trusted,
+        caveat=None if trusted else "Its slope disagrees with the gradient.",
+        error=0.004,
+        slope_ratio=1.01 if trusted else -3.1,
+        variance_explained=0.93,
+        random_walk_variance=0.76,
+        evaluations=57,
+    )
+    left = np.linspace(1, 0, step + 1)
+    for index, run in enumerate(runs):
+        x, y = -0.9 * left, 0.7 * left * np.cos(5 * left + index)
+        true_loss = np.where(np.arange(step + 1) % 50 == 0, bowl(x, y) + 0.5 * left, MISSING)
+        path = {"x": x, "y": y, "off_plane": 0.1 * left, "true_loss": true_loss}
+        yield tables.PATH.at(step, plane=plane, path_step=range(step + 1), run=run, **path)
+
+
+def probe_frames(step, blocks):
+    experts = [(block, expert) for block in blocks for expert in range(4)]
+    block, expert = map(list, zip(*experts, strict=True))
+    shares = [0.1, 0.2, 0.3, 0.4] * len(blocks)
+    yield tables.EXPERTS.at(step, block=block, expert=expert, grad_norm=shares, token_share=shares)
+    everywhere = [tables.WHOLE_MODEL, *blocks]
+    norms = np.linspace(1, 2, len(everywhere))
+    yield tables.OBJECTIVES.at(step, term="policy", block=everywhere, grad_norm=norms)
+    yield tables.OBJECTIVES.at(step, term="kl", block=everywhere, grad_norm=norms / step)
+    yield tables.OBJECTIVE_COSINES.at(
+        step, term="policy", other="kl", block=everywhere, cosine=norms - 1.5
+    )
+    k = np.array([-1, -0.5, 0, 0.5, 1, 2, 4, 8])
+    yield tables.RATE_PROBE.at(step, group="all", k=k, loss=2 + 0.02 * (k - 2) ** 2)
+    yield tables.CURVATURE.at(
+        step, top=step / 4, bottom=-1.5, shape="saddle", stability=step / 20, stability_limit=38
+    )
+    yield tables.NOISE.at(step, batches=4, signal_to_noise=50 / step)
+    yield tables.TOWERS.at(
+        step, tower=["model", "vision"], grad_share=[0.7, 0.3], update_share=[0.6, 0.4]
+    )
+    yield tables.POLICY.at(
+        step, kl=step / 1e3, clipped_share=0.02, entropy=2, reward=step / 200, update_ratio=1e-4
+    )
+    yield tables.METRICS.at(step, name=["eval/loss", MARKUP], value=[4 - step / 150, 1])
+
+
+def write_showcase(folder, **settings):
+    run = GeneratedRun(folder, spike=(SPIKE_STEP, SPIKE_BLOCK), settings=settings)
+    run.add(tables.BLOCKS.at(0, block=run.block_names[:2], tower="vision", depth=range(2)))
+    for _ in range(STEPS // 50):
+        run.add(*probe_frames(run.train(50).step, run.block_names))
+    run.add(
+        *surface_frames(100, "path"),
+        *surface_frames(STEPS, "path"),
+        *surface_frames(STEPS, "random", trusted=False, hole=True),
+        *surface_frames(STEPS, "curvature", runs=("sgd", "adamw")),
+        tables.FINDINGS.at(
+            SPIKE_STEP,
+            rule="gradient-spike",
+            severity="warning",
+            module=f"{run.block_names[SPIKE_BLOCK]}.attn.q_proj",
+            message="The gradient spiked.",
+            evidence="Its norm was 1,000.",
+            fix="Look at that batch.",
+        ),
+        tables.FINDINGS.at(
+            150,
+            rule="anomalous-head",
+            severity="critical",
+            module=run.block_names[4],
+            head=3,
+            message=MARKUP,
+        ),
+        tables.FORECAST.at(
+            STEPS, metric="loss", trend="improving", final_step=300, value=2.7, low=2.5, high=2.85
+        ),
+        tables.NOT_MEASURED.at(1, what="machine.device_memory_gib", reason="There is no device."),
+    )
+    run.finish()

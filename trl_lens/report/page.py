@@ -1,0 +1,43 @@
+"""The report's HTML, and how it reaches the disk."""
+
+import base64
+import gzip
+import os
+from pathlib import Path
+
+from trl_lens.report.archive import archive_of
+from trl_lens.views.bundle import read_bundle
+from trl_lens.views.dashboard import Dashboard
+from trl_lens.views.wire import to_json
+
+# The data is in base 64, so nothing that a run holds can end the script.
+_PAGE = b"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src data: blob: 'unsafe-inline' 'unsafe-eval'">
+<title>trl-lens report</title>
+<link rel="icon" href="data:,">
+<body>
+<noscript>This report needs JavaScript.</noscript>
+<script id="archive" type="application/gzip">%b</script>
+<script type="module">%b</script>
+</body>
+</html>
+"""  # noqa: E501
+
+
+def report_html(dashboard: Dashboard) -> bytes:
+    archive = gzip.compress(to_json(archive_of(dashboard)), compresslevel=4, mtime=0)
+    return _PAGE % (base64.b64encode(archive), read_bundle())
+
+
+def write_report(dashboard: Dashboard, path: Path) -> None:
+    """Replace `path` in one move, so that a reader never sees half a report."""
+    html = report_html(dashboard)
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    try:
+        draft.write_bytes(html)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

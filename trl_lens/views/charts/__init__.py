@@ -1,0 +1,20 @@
+"""Every chart, and the page that it is on. The tab, the report and W&B all draw from this list."""
+
+from trl_lens.views.charts import compare, gradients, inside, objectives, progress
+
+PAGES = [
+    progress.OVERVIEW_PAGE,
+    progress.SURFACE_PAGE,
+    gradients.GRADIENTS_PAGE,
+    gradients.UPDATES_PAGE,
+    inside.HEADS_PAGE,
+    inside.RESIDUALS_PAGE,
+    inside.EXPERTS_PAGE,
+    objectives.OBJECTIVES_PAGE,
+    progress.CONVERGENCE_PAGE,
+    progress.MACHINE_PAGE,
+    progress.SCALARS_PAGE,
+    compare.COMPARE_PAGE,
+]
+
+CHARTS = {chart.name: chart for page in PAGES for chart in page.charts}

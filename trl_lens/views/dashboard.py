@@ -1,0 +1,88 @@
+"""The three things that a reader can ask for: the runs, one run's details, and one chart."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trl_lens.runs.recording import Recording
+from trl_lens.views import status
+from trl_lens.views.charts import CHARTS
+from trl_lens.views.details import details_of
+from trl_lens.views.drawings.maps import StepMap
+from trl_lens.views.figures import PALETTE
+from trl_lens.views.run_view import RunView
+from trl_lens.views.scene import Scene
+from trl_lens.views.wire import Details, Index, Listing, Panel, Query
+
+# These differ between any two runs, and say no more than the runs' names do.
+_UNINFORMATIVE_SETTINGS = frozenset({"output_dir", "run_name", "lens.save_path"})
+_LONGEST_SETTING = 200
+_CELLS_WORTH_PREPARING = 1_000_000
+
+
+class UnknownNameError(LookupError):
+    """There is no run or chart of this name."""
+
+
+class Dashboard:
+    """Not safe for threads: the recordings and the caches change as they are read."""
+
+    def __init__(self, recordings: Mapping[str, Recording] | None = None) -> None:
+        self.runs: dict[str, RunView] = {}
+        self.update(recordings or {})
+
+    def update(self, recordings: Mapping[str, Recording]) -> None:
+        known = {run.recording: run for run in self.runs.values()}
+        self.runs = {name: known.get(each) or RunView(each) for name, each in recordings.items()}
+        for name, run in self.runs.items():
+            run.name = name
+
+    def prepare(self) -> None:
+        """Bin the long runs now, so that no reader waits for it."""
+        for run in self.runs.values():
+            for chart in CHARTS.values():
+                frames = run.frames(chart.drawing.table)
+                cells = sum(frame.rows * len(frame.steps) for frame in frames)
+                if isinstance(chart.drawing, StepMap) and cells > _CELLS_WORTH_PREPARING:
+                    filters: list[dict[str, Any]] = [{}]
+                    if "parameter" in chart.drawing.table.columns:
+                        filters += [{"name": "."}, *({"kind": kind} for kind in run.layers.kinds)]
+                    for each in filters:
+                        self.panel(chart.name, Query([run.name], **each))
+
+    def index(self, notes: Sequence[str] = ()) -> Index:
+        settings = [run.once(status.settings_of) for run in self.runs.values()]
+        names = {name for each in settings for name in each} - _UNINFORMATIVE_SETTINGS
+        # A setting that only some trainers have does not differ unless its values do.
+        differing = sorted(n for n in names if len({s[n] for s in settings if n in s}) > 1)
+        listings = [
+            Listing(
+                name=run.name,
+                state=run.once(status.state_of),
+                last_step=run.last_step,
+                severity=next((found.severity for found in run.once(status.findings_of)), ""),
+                started=run.recording.starts[-1].time_ns / 1e9,
+                version=run.recording.version,
+                settings={n: own[n][:_LONGEST_SETTING] for n in differing if n in own},
+            )
+            for run, own in zip(self.runs.values(), settings, strict=True)
+        ]
+        return Index(listings, list(notes), PALETTE)
+
+    def details(self, name: str) -> Details:
+        return self._run(name).once(details_of)
+
+    def panel(self, name: str, query: Query) -> Panel:
+        if name not in CHARTS:
+            raise UnknownNameError(f"There is no chart {name!r}.")
+        chart = CHARTS[name]
+        names = query.runs if chart.compares else query.runs[:1]
+        scene = Scene([self._run(run) for run in dict.fromkeys(names)], query)
+        figure = chart.drawing.draw(scene)
+        if figure is None and not (chart.compares == "pair" and len(scene.runs) < 2):
+            scene.notes = [status.why_not(scene.run, chart.drawing.table)]
+        return Panel(figure, scene.notes, scene.choices, scene.step, scene.stride)
+
+    def _run(self, name: str) -> RunView:
+        if name not in self.runs:
+            raise UnknownNameError(f"There is no run {name!r}.")
+        return self.runs[name]

@@ -1,0 +1,1 @@
+"""The kinds of chart. Each turns a scene into a plotly figure."""

@@ -1,0 +1,169 @@
+"""Figures of one step, along the depth of the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trl_lens.schema import tables
+from trl_lens.schema.table import Table
+from trl_lens.views import figures, measures
+from trl_lens.views.drawings.maps import Rows
+from trl_lens.views.envelopes import Envelope, stride_for
+from trl_lens.views.figures import Json
+from trl_lens.views.grouping import Selection
+from trl_lens.views.measures import Measure
+from trl_lens.views.scene import Scene
+from trl_lens.views.wire import Figure, Follows, Meta
+
+_HOVER = "%{customdata}<br>%{y:.4~g}<extra>%{fullData.name}</extra>"
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A line through the blocks for each series that `by` tells apart."""
+
+    measure: Measure
+    by: tuple[str, ...]
+    follows = Follows.CURSOR
+
+    @property
+    def table(self) -> Table:
+        return self.measure.table
+
+    def draw(self, scene: Scene) -> Figure | None:
+        envelope = _at_cursor(scene, self.measure, Selection(("block", *self.by)))
+        if envelope is None:
+            return None
+        blocks = list(dict.fromkeys(key[0] for key in envelope.keys))
+        lines: dict[str, dict[int, float]] = {}
+        for (block, *series), value in zip(envelope.keys, envelope.high[0], strict=True):
+            lines.setdefault(" · ".join(series), {})[blocks.index(block)] = value
+        data = [
+            {"type": "scatter", "mode": "lines+markers", "name": figures.text(name)}
+            | {"x": list(points), "y": figures.numbers(list(points.values()))}
+            | {"customdata": [figures.text(blocks[position]) for position in points]}
+            | {"line": {"color": figures.PALETTE[index % 10], "width": 1.75}, "marker": {"size": 5}}
+            | {"hovertemplate": _HOVER, "meta": Meta(role="fixed")}
+            for index, (name, points) in enumerate(sorted(lines.items(), key=_whole_block_first))
+        ]
+        y = figures.axis(self.measure.label, log=self.measure.log)
+        return Figure(data, figures.layout(_depth_axis(scene, blocks), y, legend=True))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A cell for each block and each of its heads or experts."""
+
+    measure: Measure
+    across: str
+    pick: tuple[str, ...] = ()
+    follows = Follows.CURSOR
+
+    @property
+    def table(self) -> Table:
+        return self.measure.table
+
+    def draw(self, scene: Scene) -> Figure | None:
+        selection = Selection(("block", self.across), scene.pick(self.table, self.pick))
+        envelope = _at_cursor(scene, self.measure, selection)
+        if envelope is None:
+            return None
+        blocks: dict[str, int] = {}
+        rows = [blocks.setdefault(block, len(blocks)) for block, _ in envelope.keys]
+        columns = [int(index) for _, index in envelope.keys]
+        values = np.full((len(blocks), max(columns) + 1), np.nan)
+        broken = np.zeros(values.shape, bool)
+        values[rows, columns], broken[rows, columns] = envelope.high[0], envelope.broken[0]
+        across = range(values.shape[1])
+        data = figures.heatmaps(self.measure, across, list(blocks), values, broken)
+        if values.size <= 1024:
+            data = [{**trace, "xgap": 1, "ygap": 1} for trace in data]
+        x = figures.axis(self.across, tickvals=figures.spaced(len(across), 12), fixedrange=True)
+        return Figure(data, figures.map_layout(x, list(blocks)))
+
+
+@dataclass(frozen=True)
+class Flow:
+    """A bar for each layer's gradient, coloured by its direction or by its strength."""
+
+    table = tables.GRADIENTS
+    follows = Follows.CURSOR
+
+    def draw(self, scene: Scene) -> Figure | None:
+        step, run = scene.moment(self.table) or 0, scene.run
+        rows = Rows.of(run, measures.GRADIENT, scene.query)
+        envelope = rows.envelope(step, step)
+        if not _measured(scene, envelope):
+            return None
+        names, norms = [key[0] for key in envelope.keys], envelope.high[0]
+        sampled = run.step_near(tables.UPDATES, step) or 0
+        directions = replace(rows, measure=measures.DIRECTION).envelope(sampled, sampled)
+        options = ["direction", "strength"] if directions.count.any() else ["strength"]
+        if scene.choose("colour", options) == "direction":
+            cosines = dict(zip(directions.keys, directions.high[0], strict=True))
+            shades = np.array([cosines.get(key, np.nan) for key in envelope.keys])
+            scale = figures.colour_scale(measures.DIRECTION, shades)
+            scale["colorbar"] = figures.colour_bar("cosine with the last gradient")
+        else:
+            shades = np.log10(np.maximum(norms, 1e-45), dtype=float)
+            scale = figures.colour_scale(measures.GRADIENT, norms)
+        scale["cmin"], scale["cmax"] = scale.pop("zmin"), scale.pop("zmax")
+        outline = {"color": figures.NEUTRAL, "width": 0.5}
+        bars = {
+            "type": "bar",
+            "name": measures.GRADIENT.label,
+            "x": list(range(len(names))),
+            "y": figures.numbers(norms),
+            "customdata": [figures.text(name) for name in names],
+            "marker": {"color": figures.numbers(shades, 3), "line": outline, **scale},
+            "hovertemplate": _HOVER,
+            "meta": Meta(role="fixed"),
+        }
+        y = figures.axis(measures.GRADIENT.label, log=True, **_steady_range(rows))
+        return Figure([bars], figures.layout(_depth_axis(scene, names), y, right=84))
+
+
+def _steady_range(rows: Rows) -> Json:
+    """The range of the whole run, so that playback moves the bars and not the axis."""
+    last = rows.run.last_step
+    whole = rows.envelope(0, last, stride_for(0, last, 1))
+    lows, highs = whole.low[whole.low > 0], whole.high[whole.high > 0]
+    if not lows.size:
+        return {}
+    return {"range": [float(np.log10(lows.min())) - 0.3, float(np.log10(highs.max())) + 0.1]}
+
+
+def _at_cursor(scene: Scene, measure: Measure, selection: Selection) -> Envelope | None:
+    step, layers = scene.moment(measure.table) or 0, scene.run.layers
+    blocks = set(scene.run.options(measure.table, "block")) - {tables.WHOLE_MODEL}
+    kept = {block for block in blocks if layers.keeps(block, scene.query)}
+    envelope = scene.run.envelope(measure, selection, step, step, keeps=lambda k: k[0] in kept)
+    return envelope if _measured(scene, envelope) else None
+
+
+def _measured(scene: Scene, envelope: Envelope) -> bool:
+    """Whether there is anything to show. Says where that is not finite."""
+    broken = [envelope.keys[index][0] for index in np.nonzero(envelope.broken)[1]]
+    if layers := list(dict.fromkeys(broken)):
+        others = f" and {len(layers) - 3} more" if len(layers) > 3 else ""
+        scene.notes.append(f"{figures.NOT_FINITE} in {', '.join(layers[:3])}{others}.")
+    return bool(broken or envelope.count.any())
+
+
+def _depth_axis(scene: Scene, names: Sequence[str]) -> Json:
+    layers = scene.run.layers
+    labels = [figures.shortened(layers.brief(name), 14) for name in names]
+    ticks = figures.spaced(len(names), 64 // max(5, *map(len, labels)))
+    return figures.axis(
+        "layer, from input to output",
+        tickvals=ticks,
+        ticktext=[figures.text(labels[tick]) for tick in ticks],
+        tickangle=0,
+        range=[-0.6, len(names) - 0.4],
+        showgrid=False,
+    )
+
+
+def _whole_block_first(line: tuple[str, object]) -> bool:
+    return line[0] != "block"

@@ -1,0 +1,117 @@
+"""One recorded loss surface: its grid, the paths on it, and how far it can be trusted."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trl_lens.schema import tables
+from trl_lens.schema.frames import Floats, is_missing
+from trl_lens.views import figures
+from trl_lens.views.figures import Json
+from trl_lens.views.scene import Scene
+
+Columns = dict[str, NDArray[Any]]
+
+_AXES = {
+    "path": ("first direction of the path", "second direction"),
+    "random": ("random direction 1", "random direction 2"),
+    "curvature": ("sharpest direction", "flattest direction"),
+}
+
+
+@dataclass(frozen=True)
+class Plane:
+    name: str
+    x: Floats
+    y: Floats
+    loss: Floats
+    """Shape (y, x), NaN where it is not finite."""
+    broken: NDArray[np.bool_]
+    measured: NDArray[np.bool_]
+    paths: dict[str, Columns]
+    """By run. A run's own path has no name."""
+    fidelity: Json
+
+    @property
+    def axes(self) -> tuple[str, str]:
+        return _AXES.get(self.name, ("x", "y"))
+
+    @property
+    def trusted(self) -> bool:
+        return self.fidelity.get("trusted") != 0
+
+    def points(self, kept: NDArray[np.bool_]) -> Json:
+        rows, columns = np.nonzero(kept)
+        return {"x": figures.numbers(self.x[columns]), "y": figures.numbers(self.y[rows])}
+
+    def height(self, x: Floats, y: Floats) -> Floats:
+        """The surface under some points, by bilinear interpolation. NaN beyond its edge."""
+        along_x = [np.interp(x, self.x, row, left=np.nan, right=np.nan) for row in self.loss]
+        columns = zip(y, np.transpose(along_x), strict=True)
+        return np.array([np.interp(at, self.y, c, left=np.nan, right=np.nan) for at, c in columns])
+
+    def annotations(self) -> list[Json]:
+        """The fidelity, as part of the picture, so that it travels with every copy."""
+        corner = {"xref": "paper", "yref": "paper", "x": 0, "xanchor": "left", "align": "left"}
+        corner |= {"showarrow": False}
+        facts = textwrap.wrap(" · ".join(self._facts()), 84)
+        shown = [corner | {"text": "<br>".join(facts), "y": 1, "yanchor": "bottom", "yshift": 2}]
+        if not self.trusted:
+            caveat = textwrap.wrap(self.fidelity["caveat"], 64, max_lines=4)
+            words = "<br>".join(["<b>Do not trust this surface</b>", *map(figures.text, caveat)])
+            look = {"bgcolor": "#b3163c", "font": {"color": "#fff"}, "borderpad": 6}
+            shown.append(corner | look | {"text": words, "y": 1, "yanchor": "top"})
+        return shown
+
+    def _facts(self) -> Iterator[str]:
+        known = {key: value for key, value in self.fidelity.items() if value is not None}
+        yield f"error {known['error']:.1%} of the range" if "error" in known else "error unknown"
+        if "slope_ratio" in known:
+            yield f"slope {known['slope_ratio']:.2f} of the gradient's"
+        if "variance_explained" in known:
+            walk = known.get("random_walk_variance")
+            baseline = "" if walk is None else f" (a random walk: {walk:.0%})"
+            yield f"holds {known['variance_explained']:.0%} of the path{baseline}"
+        if "evaluations" in known:
+            yield f"{known['evaluations']:.0f} evaluations"
+
+
+def chosen_plane(scene: Scene) -> Plane | None:
+    """Offer the planes and the steps that have one, and read the one chosen."""
+    run = scene.run
+    name = scene.choose("plane", run.options(tables.SURFACE, "plane"), default="path")
+    frames = [f for f in run.frames(tables.SURFACE) if name in f.labels.get("plane", ())]
+    steps = sorted({step for frame in frames for step in frame.steps.tolist()}, reverse=True)
+    if not steps:
+        return None
+    scene.step = step = int(scene.choose("surface", [str(step) for step in steps]))
+    grid = run.columns(tables.SURFACE, step, plane=name)
+    x, columns = np.unique(grid["x"], return_inverse=True)
+    y, rows = np.unique(grid["y"], return_inverse=True)
+
+    def shaped(values: NDArray[Any], absent: object) -> NDArray[Any]:
+        array = np.full((len(y), len(x)), absent)
+        array[rows, columns] = values
+        return array
+
+    finite = np.isfinite(grid["loss"])
+    path = run.columns(tables.PATH, step, plane=name)
+    fidelities = run.records(tables.FIDELITY, since=step)
+    stated = [row for row in fidelities if (row["step"], row["plane"]) == (step, name)]
+    return Plane(
+        name,
+        x,
+        y,
+        loss=shaped(np.where(finite, grid["loss"], np.nan), np.nan),
+        broken=shaped(~finite & ~is_missing(grid["loss"]), False),
+        measured=shaped(grid["measured"] == 1, False),
+        paths={
+            label: {column: values[path["run"] == label] for column, values in path.items()}
+            for label in dict.fromkeys(path["run"].tolist())
+        },
+        fidelity=stated[-1] if stated else {},
+    )

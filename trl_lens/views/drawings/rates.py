@@ -1,0 +1,49 @@
+"""The loss along the recent direction of travel."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trl_lens.schema import tables
+from trl_lens.views import figures
+from trl_lens.views.scene import Scene
+from trl_lens.views.wire import Figure, Follows, Meta
+
+
+@dataclass(frozen=True)
+class RateCurves:
+    table = tables.RATE_PROBE
+    follows = Follows.CURSOR
+
+    def draw(self, scene: Scene) -> Figure | None:
+        probe = scene.run.columns(self.table, scene.moment(self.table) or 0)
+        # The multiples double, so they are set at even distances.
+        multiples = np.unique(probe["k"])
+        data = []
+        for index, group in enumerate(dict.fromkeys(probe["group"].tolist())):
+            rows = np.flatnonzero(probe["group"] == group)
+            rows = rows[np.argsort(probe["k"][rows])]
+            losses = probe["loss"][rows]
+            lowest = np.arange(len(rows)) == np.argmin(np.nan_to_num(losses, nan=np.inf))
+            whole = group == tables.WHOLE_MODEL
+            data.append(
+                {
+                    "type": "scatter",
+                    "mode": "lines+markers",
+                    "name": "whole model" if whole else figures.text(group),
+                    "x": [f"{k:g}" for k in probe["k"][rows]],
+                    "y": figures.numbers(losses),
+                    "line": {"color": figures.PALETTE[index % 10], "width": 3 if whole else 1.5},
+                    "marker": {"size": np.where(lowest, 11, 4).tolist(), "opacity": 1},
+                    "hovertemplate": "k = %{x}<br>%{y:.5~g}<extra>%{fullData.name}</extra>",
+                    "meta": Meta(role="fixed"),
+                }
+            )
+        if not data:
+            return None
+        if (broken := probe["k"][~np.isfinite(probe["loss"])]).size:
+            listed = ", ".join(f"{k:g}" for k in np.unique(broken))
+            scene.notes.append(f"{figures.NOT_FINITE} at k = {listed}.")
+        x = figures.axis("k, in multiples of the last ten steps' displacement")
+        x |= {"type": "category", "categoryarray": [f"{k:g}" for k in multiples]}
+        return Figure(data, figures.layout(x, figures.axis("loss"), legend=True))

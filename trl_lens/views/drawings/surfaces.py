@@ -1,0 +1,175 @@
+"""A loss surface in three dimensions and as contours, and what lies along its path."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from trl_lens.schema import tables
+from trl_lens.views import figures
+from trl_lens.views.drawings.planes import Columns, Plane, chosen_plane
+from trl_lens.views.figures import Json, numbers
+from trl_lens.views.scene import Scene
+from trl_lens.views.wire import Figure, Follows, Meta
+
+# Warm colours and white, since the surface takes the cool ones.
+_PATH_COLOURS = ["#ff7a1a", "#ff6fd8", "#ffffff", "#bd1f01", "#92dadd", "#b9ac70"]
+_UNTRUSTED = [[0, "#3d4350"], [1, "#d9dce2"]]
+_LEVELS = 16
+_CAMERA = {"eye": {"x": 1.0, "y": -1.3, "z": 0.8}, "center": {"x": 0, "y": 0, "z": -0.2}}
+
+
+@dataclass(frozen=True)
+class Surface:
+    flat: bool = False
+    """As contours, seen from above."""
+    table = tables.SURFACE
+    follows = Follows.NOTHING
+
+    def draw(self, scene: Scene) -> Figure | None:
+        if (plane := chosen_plane(scene)) is None:
+            return None
+        known = plane.loss[np.isfinite(plane.loss)]
+        low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 1.0)
+        levels = {"start": low, "end": high, "size": (high - low) / _LEVELS or 1}
+        ground = {
+            "name": "loss",
+            "x": numbers(plane.x),
+            "y": numbers(plane.y),
+            "z": numbers(plane.loss),
+            "colorscale": "Viridis" if plane.trusted else _UNTRUSTED,
+            "colorbar": figures.colour_bar("loss") | {"len": 1 if self.flat else 0.6},
+            "hovertemplate": "loss %{z:.5~g}<extra></extra>",
+            "meta": Meta(role="map" if plane.trusted else "fixed"),
+        }
+        data, layout = (_flat if self.flat else _solid)(plane, ground, levels)
+        kind = "scatter" if self.flat else "scatter3d"
+        for mark in _marks(plane, low, high, self.flat):
+            if self.flat:
+                mark.pop("z")
+            data.append({"type": kind, "meta": Meta(role="fixed")} | mark)
+        layout["margin"]["t"] = 36
+        layout["legend"] = {"orientation": "h", "x": 0, "y": 0, "yanchor": "top"}
+        if self.flat:
+            layout["legend"]["y"], layout["margin"]["b"] = -0.12, 76
+        return Figure(data, layout | {"showlegend": True, "annotations": plane.annotations()})
+
+
+@dataclass(frozen=True)
+class AlongPath:
+    shows: Literal["loss", "distance"]
+    table = tables.PATH
+    follows = Follows.NOTHING
+
+    def draw(self, scene: Scene) -> Figure | None:
+        plane = chosen_plane(scene)
+        if plane is None or not plane.paths:
+            return None
+        data: list[Json] = []
+        for run, path in plane.paths.items():
+            if self.shows == "loss":
+                lines = {"surface": plane.height(path["x"], path["y"]), "true": path["true_loss"]}
+            else:
+                lines = {
+                    "off the plane": path["off_plane"],
+                    "in it": np.hypot(path["x"], path["y"]),
+                }
+                # Only the path's own plane is laid out in the units of the weights.
+                lines = lines if plane.name == "path" else {"off the plane": path["off_plane"]}
+            for name, values in lines.items():
+                known = np.isfinite(values)
+                data.append(
+                    {"type": "scatter", "name": figures.text(f"{run} {name}".strip())}
+                    | {"x": numbers(path["path_step"][known], 16), "y": numbers(values[known])}
+                    | {"mode": "markers" if name == "true" else "lines", "meta": Meta(role="fixed")}
+                    | {"line": {"color": figures.PALETTE[len(data) % 10], "width": 1.75}}
+                    | {"marker": {"symbol": "diamond", "size": 8}}
+                )
+        x = figures.axis("step", range=[-0.01 * (scene.step or 1), 1.01 * (scene.step or 1)])
+        y = figures.axis("loss" if self.shows == "loss" else "distance (weight units)")
+        return Figure(data, figures.layout(x | {"fixedrange": True}, y, legend=True))
+
+
+def _solid(plane: Plane, ground: Json, levels: Json) -> tuple[list[Json], Json]:
+    lines = {"show": True, "color": "#ffffff", "width": 1, "highlight": False, **levels}
+    surface = ground | {
+        "type": "surface",
+        "contours": {"z": lines, "x": {"highlight": False}, "y": {"highlight": False}},
+        "lighting": {"ambient": 0.85, "diffuse": 0.4, "specular": 0.08, "roughness": 0.8},
+    }
+    axes = {
+        name: {"title": {"text": title}, "showspikes": False, "nticks": 5, "zeroline": False}
+        for name, title in zip(("xaxis", "yaxis", "zaxis"), (*plane.axes, "loss"), strict=True)
+    }
+    scene = axes | {"aspectratio": {"x": 1, "y": 1, "z": 0.6}, "camera": _CAMERA}
+    margin = {"l": 8, "r": 72, "b": 28, "autoexpand": False}
+    return [surface], {"scene": scene | {"aspectmode": "manual"}, "margin": margin}
+
+
+def _flat(plane: Plane, ground: Json, levels: Json) -> tuple[list[Json], Json]:
+    contours = ground | {
+        "type": "contour",
+        "contours": levels,
+        "connectgaps": False,
+        "line": {"color": "rgba(255, 255, 255, 0.35)", "width": 0.5},
+    }
+    dots = plane.points(plane.measured) | {
+        "type": "scatter",
+        "mode": "markers",
+        "name": "evaluated",
+        "marker": {"size": 4, "color": "#c9ced6"},
+        "hoverinfo": "skip",
+        "meta": Meta(role="fixed"),
+    }
+    x, y = (
+        figures.axis(title, range=numbers(grid[[0, -1]]), showgrid=False)
+        for title, grid in zip(plane.axes, (plane.x, plane.y), strict=True)
+    )
+    return [contours, dots], figures.layout(x, y, right=84)
+
+
+def _marks(plane: Plane, low: float, high: float, flat: bool) -> Iterator[Json]:
+    """What is drawn on the surface. plotly's markers are twice as large in three dimensions."""
+    size, lift = (9, 0.0) if flat else (4.5, (high - low) * 0.015)
+    edge = {"color": "#1b1e24", "width": 1}
+    if plane.broken.any():
+        yield plane.points(plane.broken) | {
+            "z": [high] * int(plane.broken.sum()),
+            "name": figures.NOT_FINITE,
+            "mode": "markers",
+            "marker": {"color": figures.ALARM, "symbol": "x", "size": size * 0.6},
+            "hoverinfo": "name",
+        }
+    for index, (run, path) in enumerate(plane.paths.items()):
+        colour, name = _PATH_COLOURS[index % len(_PATH_COLOURS)], figures.text(run or "path")
+        yield _placed(path, plane.height(path["x"], path["y"]) + lift) | {
+            "name": name,
+            "mode": "lines",
+            "line": {"color": colour, "width": 2.5 if flat else 7},
+            "hovertemplate": "step %{customdata}<extra>%{fullData.name}</extra>",
+            "meta": Meta(role="path"),
+        }
+        known = np.isfinite(path["true_loss"])
+        snapshots = {column: values[known] for column, values in path.items()}
+        yield _placed(snapshots, snapshots["true_loss"]) | {
+            "name": "true loss",
+            "showlegend": index == 0,
+            "mode": "markers",
+            "marker": {"color": colour, "symbol": "diamond", "size": size, "line": edge},
+            "text": [figures.brief(loss, 5) for loss in snapshots["true_loss"]],
+            "hovertemplate": "step %{customdata}<br>true loss %{text}<extra></extra>",
+        }
+    centre = plane.height(np.zeros(1), np.zeros(1)) + lift
+    yield {"x": [0], "y": [0], "z": numbers(centre), "mode": "markers", "hoverinfo": "name"} | {
+        "name": "the weights",
+        "marker": {"color": "#ffffff", "size": size * 1.4, "line": edge | {"width": 2}},
+        "meta": Meta(role="cursor"),
+    }
+
+
+def _placed(path: Columns, heights: np.ndarray) -> Json:
+    steps = path["path_step"].astype(int).tolist()
+    return {"x": numbers(path["x"]), "y": numbers(path["y"]), "z": numbers(heights)} | {
+        "customdata": steps
+    }

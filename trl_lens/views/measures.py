@@ -1,0 +1,77 @@
+"""The columns that charts show, each with its label, its scale and its way of being summarised."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from trl_lens.schema import tables
+from trl_lens.schema.table import Table
+
+
+@dataclass(frozen=True)
+class Measure:
+    table: Table
+    column: str
+    label: str
+    log: bool = False
+    combine: Literal["norm", "mean", "high", "low"] | tuple[str, str] = "high"
+    """How several rows become one. Two columns mean the norm of the first over the second's."""
+    keep: Literal["high", "low"] = "high"
+    """Which extreme a map shows where several steps share a cell."""
+    signed: bool = False
+    """Zero is the neutral value, and 1 either way is a lot."""
+
+
+LOSS = Measure(tables.STEPS, "loss", "loss")
+RATE = Measure(tables.STEPS, "lr", "learning rate")
+TOTAL_GRADIENT = Measure(tables.STEPS, "grad_norm", "gradient norm", log=True)
+GRADIENT = Measure(tables.GRADIENTS, "grad_norm", "gradient norm", log=True, combine="norm")
+
+UPDATE_RATIO = Measure(
+    tables.UPDATES, "update_ratio", "‖ΔW‖ / ‖W‖", log=True, combine=("update_norm", "weight_norm")
+)
+CHANGED = Measure(tables.UPDATES, "changed_share", "share changed", combine="mean", keep="low")
+DIRECTION = Measure(
+    tables.UPDATES, "direction_cosine", "cosine", combine="mean", keep="low", signed=True
+)
+TOTAL_UPDATE = Measure(tables.OPTIMIZER, "update_ratio", "‖ΔW‖ / ‖W‖", log=True)
+TOTAL_DIRECTION = Measure(tables.OPTIMIZER, "direction_cosine", "cosine", signed=True)
+CLIP_FACTOR = Measure(tables.OPTIMIZER, "clip_factor", "clip factor")
+SIGNAL_TO_NOISE = Measure(tables.NOISE, "signal_to_noise", "signal / noise")
+TOWER_GRADIENT = Measure(tables.TOWERS, "grad_share", "share of squared gradient norm")
+TOWER_UPDATE = Measure(tables.TOWERS, "update_share", "share of squared update norm")
+
+HEAD_GRADIENT = Measure(tables.HEADS, "grad_norm", "gradient norm", log=True)
+HEAD_ENTROPY = Measure(tables.HEADS, "entropy", "entropy (nats)", combine="low", keep="low")
+HEAD_LOGIT = Measure(tables.HEADS, "max_logit", "largest logit")
+
+WRITE_RATIO = Measure(tables.RESIDUALS, "write_ratio", "‖f(x)‖ / ‖x‖", log=True)
+INFLUENCE = Measure(tables.RESIDUALS, "influence", "1 - cos(x, y)", log=True)
+FEATURE_REUSE = Measure(tables.RESIDUALS, "feature_reuse", "share from the skip path", keep="low")
+SKIP_SHARE = Measure(tables.RESIDUALS, "skip_share", "share through the skip path", keep="low")
+ACTIVATION = Measure(tables.RESIDUALS, "max_activation", "largest activation", log=True)
+STREAM_GRADIENT = Measure(tables.RESIDUALS, "grad_norm", "gradient norm", log=True)
+
+EXPERT_TOKENS = Measure(tables.EXPERTS, "token_share", "share of tokens")
+EXPERT_GRADIENT = Measure(tables.EXPERTS, "grad_norm", "gradient norm", log=True)
+
+TERM_GRADIENT = Measure(tables.OBJECTIVES, "grad_norm", "gradient norm", log=True)
+TERM_COSINE = Measure(tables.OBJECTIVE_COSINES, "cosine", "cosine", signed=True)
+
+REWARD = Measure(tables.POLICY, "reward", "reward")
+KL = Measure(tables.POLICY, "kl", "KL (nats a token)")
+CLIPPED = Measure(tables.POLICY, "clipped_share", "share of tokens clipped")
+POLICY_ENTROPY = Measure(tables.POLICY, "entropy", "entropy (nats)")
+POLICY_UPDATE = Measure(tables.POLICY, "update_ratio", "‖ΔW‖ / ‖W‖", log=True)
+
+SHARPEST = Measure(tables.CURVATURE, "top", "top eigenvalue")
+FLATTEST = Measure(tables.CURVATURE, "bottom", "bottom eigenvalue")
+STABILITY = Measure(tables.CURVATURE, "stability", "rate times sharpness", log=True)
+STABILITY_LIMIT = Measure(tables.CURVATURE, "stability_limit", "edge of stability", log=True)
+
+STEP_SECONDS = Measure(tables.MACHINE, "step_seconds", "training", log=True)
+LENS_SECONDS = Measure(tables.MACHINE, "lens_seconds", "the lens", log=True)
+THROUGHPUT = Measure(tables.MACHINE, "tokens_per_second", "tokens a second")
+TOKENS = Measure(tables.MACHINE, "tokens", "all")
+SUPERVISED = Measure(tables.MACHINE, "supervised_tokens", "supervised")
+HOST_MEMORY = Measure(tables.MACHINE, "host_memory_gib", "host")
+DEVICE_MEMORY = Measure(tables.MACHINE, "device_memory_gib", "device")

@@ -1,0 +1,71 @@
+"""What a drawing is given: the runs, the query, and a place for its remarks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from trl_lens.schema.table import Table
+from trl_lens.views.envelopes import stride_for
+from trl_lens.views.run_view import RunView
+from trl_lens.views.wire import Choice, Figure, Follows, Query
+
+_POINTS_ACROSS = 400
+
+
+@dataclass
+class Scene:
+    runs: Sequence[RunView]
+    query: Query
+    notes: list[str] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)
+    step: int | None = None
+    stride: int | None = None
+
+    @property
+    def run(self) -> RunView:
+        return self.runs[0]
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The steps along the axis."""
+        first = self.query.first or 0
+        last = self.query.last or max(run.last_step for run in self.runs)
+        return first, max(last, first + 1)
+
+    def window(self, points: int = _POINTS_ACROSS) -> tuple[int, int, int]:
+        """The first and last step to send, and the stride that fits the axis in `points`."""
+        first, last = self.span
+        self.stride = stride_for(first, last, min(points, _POINTS_ACROSS))
+        return max(first, self.query.since or 0), last, self.stride
+
+    def moment(self, table: Table) -> int | None:
+        """The step of `table` that the cursor stands for."""
+        self.step = self.run.step_near(table, self.query.step)
+        return self.step
+
+    def choose(self, key: str, options: Sequence[str], default: str | None = None) -> str:
+        """Offer `options`, and return the reader's choice, or `default`, or the first."""
+        wishes = (self.query.choices.get(key), default, *options[:1])
+        chosen = next((wish for wish in wishes if wish is not None and wish in options), "")
+        if len(options) > 1:
+            self.choices.append(Choice(key, list(options), chosen))
+        return chosen
+
+    def pick(self, table: Table, columns: Sequence[str]) -> tuple[tuple[str, str], ...]:
+        """Offer each label column's entries in turn, and return the choices."""
+        picked: dict[str, str] = {}
+        for column in columns:
+            options = self.run.options(table, column, **picked)
+            picked[column] = self.choose(column, options, default="block")
+        return tuple(picked.items())
+
+
+class Drawing(Protocol):
+    @property
+    def table(self) -> Table:
+        """Without rows in this table there is nothing to draw."""
+
+    @property
+    def follows(self) -> Follows: ...
+
+    def draw(self, scene: Scene) -> Figure | None: ...

@@ -1,0 +1,227 @@
+"""What the frontend asks for and is told. frontend/src/data/wire.ts is generated from this."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Annotated, Any, Literal, Required, TypedDict
+
+import pydantic_core
+from pydantic import Field
+
+MOST_RUNS = 24
+"""How many runs one chart overlays."""
+
+Step = Annotated[int, Field(ge=0, le=2**53)]
+
+
+@dataclass(frozen=True)
+class Query:
+    """What a chart should show."""
+
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
+
+    runs: Annotated[list[str], Field(min_length=1, max_length=MOST_RUNS)]
+    """The run in focus, then those that it is compared with."""
+    first: Step | None = None
+    last: Step | None = None
+    step: Step | None = None
+    """The cursor. Without one, the newest step."""
+    tower: str = ""
+    first_block: int | None = None
+    last_block: int | None = None
+    kind: str = ""
+    name: str = ""
+    part: str = ""
+    """Which of a repeated chart's cards this is."""
+    choices: dict[str, str] = field(default_factory=dict)
+    since: Step | None = None
+    """The asker has the steps before this one, and needs only the rest."""
+
+
+class Follows(StrEnum):
+    """What moves a chart: the range of steps, the cursor, or neither."""
+
+    STEPS = "steps"
+    CURSOR = "cursor"
+    NOTHING = "nothing"
+
+
+class Meta(TypedDict, total=False):
+    """What a trace is for. plotly carries this along as the trace's `meta`."""
+
+    role: Required[Literal["line", "spread", "broken", "map", "path", "cursor", "fixed"]]
+    run: str
+    """Set where runs are overlaid, so that a run keeps its colour."""
+    head: str
+    log: bool
+    """A map's `z` is the base 10 logarithm of its values."""
+    diverging: bool
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A plotly figure of plain lists. NaN stands for no value, and is sent as null."""
+
+    data: list[dict[str, Any]]
+    layout: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Something that a chart lets its reader pick."""
+
+    key: str
+    options: list[str]
+    chosen: str
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One chart, drawn for one query."""
+
+    figure: Figure | None
+    notes: list[str]
+    """Remarks on the figure, or why there is none."""
+    choices: list[Choice]
+    step: int | None
+    """The step shown, in a chart of one step."""
+    stride: int | None
+    """How many steps share a point, in a chart along the steps."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """A chart's place in a view."""
+
+    chart: str
+    part: str
+    title: str
+    reading: str
+    size: Literal["third", "half", "full", "tall"]
+    follows: Follows
+    layered: bool
+    """Whether the filters of layers bear on it."""
+    compares: bool
+    picks: dict[str, str]
+    """The choice that a click sets, by the axis that names it."""
+    without_webgl: str
+    """The chart to draw in its place, if this one needs WebGL."""
+
+
+@dataclass(frozen=True)
+class Absence:
+    titles: list[str]
+    reason: str
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    title: str
+    cards: list[Card]
+    absent: list[Absence]
+
+
+@dataclass(frozen=True)
+class Finding:
+    step: int
+    rule: str
+    severity: str
+    module: str
+    head: str
+    message: str
+    evidence: str
+    fix: str
+    view: str
+    block: str
+
+
+@dataclass(frozen=True)
+class Forecast:
+    step: int
+    metric: str
+    trend: str
+    final_step: int | None
+    value: float | None
+    low: float | None
+    high: float | None
+    advice: str
+
+
+@dataclass(frozen=True)
+class Gap:
+    step: int
+    what: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Tile:
+    label: str
+    value: str
+    remark: str
+
+
+@dataclass(frozen=True)
+class Details:
+    """All about one run that is not a chart."""
+
+    name: str
+    views: list[View]
+    tiles: list[Tile]
+    findings: list[Finding]
+    forecast: Forecast | None
+    gaps: list[Gap]
+    towers: list[str]
+    kinds: list[str]
+    depth: int
+    steerable: bool
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A run, as the list of runs shows it."""
+
+    name: str
+    state: Literal["unfinished", "finished", "failed"]
+    last_step: int
+    severity: str
+    """Of its worst finding."""
+    started: float
+    """When it last started, in seconds since 1970. A new start may have redone old steps."""
+    version: int
+    settings: dict[str, str]
+    """Only those in which the runs differ."""
+
+
+@dataclass(frozen=True)
+class Index:
+    runs: list[Listing]
+    notes: list[str]
+    palette: list[str]
+    most_runs: int = MOST_RUNS
+    loading: bool = False
+    can_steer: bool = False
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A panel that a report has ready."""
+
+    chart: str
+    part: str
+    run: str
+    """Empty if the panel overlays all runs."""
+    panel: Panel
+
+
+@dataclass(frozen=True)
+class Archive:
+    """All that a report holds."""
+
+    index: Index
+    details: list[Details]
+    entries: list[Entry]
+
+
+def to_json(message: object) -> bytes:
+    return pydantic_core.to_json(message, inf_nan_mode="null")
