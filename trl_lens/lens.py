@@ -14,13 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trl_lens.probes.probe import Backward, Loss, Objective, Replay
+from trl_lens.probes.probe import Backward, Loss, MicroBatch, Objective, Replay
 from trl_lens.recorder.recorder import Recorder
 from trl_lens.recorder.setup import Setup
 from trl_lens.runs.codec import Start
 from trl_lens.settings import Arguments, Settings
 from trl_lens.trainers import scale_out
 from trl_lens.trainers.batches import count_tokens, shifts_labels
+from trl_lens.trainers.targets import count_end_tokens, end_tokens_of
 
 Losses = Tensor | Mapping[str, Tensor]
 """A loss, or its terms by name."""
@@ -47,6 +48,7 @@ class Lens:
         self._settings = Settings.of(**settings)
         self._optimizer = optimizer
         self._shifted = shifts_labels(model)
+        self._ends = end_tokens_of(model)
         self._awaits_step = False
         self._recorder: Recorder | None = None
         if not scale_out.is_first_rank():
@@ -116,13 +118,15 @@ class Lens:
                 swapped = partial(replay.func, *arguments[:-1], probe_batch, **replay.keywords)
                 probe_replay = _as_replay(swapped)
         scales = scale_out.scales(self._optimizer)
+        batch, again = arguments[-1] if arguments else None, _as_replay(replay)
         return Backward(
             loss=_total(loss).detach(),
-            replay=_as_replay(replay),
+            replay=again,
             probe_replay=probe_replay,
-            tokens=count_tokens(arguments[-1], shifted=self._shifted) if arguments else {},
+            tokens=count_tokens(batch, shifted=self._shifted) | count_end_tokens(batch, self._ends),
             loss_scale=scales.loss,
             gradient_scale=scales.gradients,
+            micro_batches=[MicroBatch(batch, again, again)],
         )
 
 

@@ -50,6 +50,8 @@ class Arguments(TypedDict, total=False):
     snapshot_budget_gib: float
     blocks: str | None
     probe_batch: Any
+    stop_on_critical: bool
+    keep_text: bool
 
 
 class Settings(BaseSettings):
@@ -65,6 +67,8 @@ class Settings(BaseSettings):
     snapshot_budget_gib: _Amount = 4
     blocks: Annotated[str, AfterValidator(_has_placeholder)] | None = None
     probe_batch: Any = Field(default=None, exclude=True)
+    stop_on_critical: bool = False
+    keep_text: bool = False
 
     @classmethod
     def of(cls, **arguments: Unpack[Arguments]) -> Self:

@@ -1,14 +1,19 @@
 """Every probe, in the order in which they run."""
 
+from trl_lens.probes.accumulation import Accumulation
 from trl_lens.probes.activations import Activations
+from trl_lens.probes.capacity import Capacity
 from trl_lens.probes.gradients import Gradients
+from trl_lens.probes.incidents.incidents import Incidents
 from trl_lens.probes.landscape.curvature import Curvature
 from trl_lens.probes.landscape.surfaces import Surfaces
+from trl_lens.probes.membership import Membership
 from trl_lens.probes.noise import Noise
 from trl_lens.probes.objectives import Objectives
 from trl_lens.probes.policy import Policy
 from trl_lens.probes.probe import Probe
 from trl_lens.probes.rate import Rate
+from trl_lens.probes.supervision import Supervision
 from trl_lens.probes.updates import Updates
 
 # `Gradients` is first since others read its norms. `Curvature` follows `Surfaces` since, at the
@@ -19,6 +24,11 @@ PROBES: tuple[type[Probe], ...] = (
     Activations,
     Updates,
     Policy,
+    Supervision,
+    Membership,
+    Capacity,
+    Incidents,
+    Accumulation,
     Objectives,
     Rate,
     Surfaces,
@@ -26,4 +36,4 @@ PROBES: tuple[type[Probe], ...] = (
 )
 
 NEED_3D = (Surfaces, Curvature)
-NEED_WEIGHTS = (Noise, Updates, Objectives, Rate, Surfaces, Curvature)
+NEED_WEIGHTS = (Noise, Updates, Incidents, Accumulation, Objectives, Rate, Surfaces, Curvature)

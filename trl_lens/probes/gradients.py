@@ -28,7 +28,8 @@ class Gradients(Probe):
         total = np.linalg.norm(found.astype(np.float64)) if gradients else MISSING
         rates = (group.get("lr") for group in self.subject.optimizer.param_groups)
         step.rates = [MISSING if rate is None else float(rate) for rate in rates]
-        step.emit(STEPS.at(step.number, loss=float(loss.mean()), lr=step.rates[0], grad_norm=total))
+        step.loss = float(loss.mean())
+        step.emit(STEPS.at(step.number, loss=step.loss, lr=step.rates[0], grad_norm=total))
         if not weights.names:
             return
         step.emit(

@@ -47,6 +47,20 @@ class Subject:
 
 
 @dataclass(frozen=True)
+class MicroBatch:
+    """One pass of a step. A text in place of a replay says why there is none."""
+
+    contents: object
+    alone: Replay | str
+    """The mean loss over this batch, as if it were a step by itself."""
+    as_trained: Replay | str
+    """Its part of the step's loss, at the precision and the scale that training used."""
+    epoch: float | None = None
+    text_of: Callable[[list[int]], str] | None = None
+    """The text of some rows, or of all if none is named."""
+
+
+@dataclass(frozen=True)
 class Backward:
     """What the training loop knows once a step's gradients are complete."""
 
@@ -56,13 +70,16 @@ class Backward:
     probe_replay: Replay | str
     """The batch for surfaces, or why there is none."""
     tokens: Mapping[str, Tensor] = field(default_factory=dict)
-    """Counts for the `machine` table, by column."""
+    """Counts for the `machine` and `supervision` tables, by column."""
     policy: Mapping[str, float] = field(default_factory=dict)
     """Figures for the `policy` table, by column."""
     loss_scale: float = 1.0
     """What the loss was multiplied by before the backward pass."""
     gradient_scale: float = 1.0
     """What the parameters' gradients are still multiplied by."""
+    micro_batches: Sequence[MicroBatch] = ()
+    preferences: Mapping[str, float] = field(default_factory=dict)
+    """Figures for the `preferences` table, by column."""
 
 
 @dataclass
@@ -78,6 +95,7 @@ class Step:
     """The learning rate of each of the optimiser's groups."""
     grad_norms: Floats = field(default_factory=lambda: np.empty(0))
     tokens: dict[str, float] = field(default_factory=dict)
+    loss: float = MISSING
     update_ratio: float = MISSING
     hook_seconds: float = 0.0
     """The lens's time inside the forward and backward passes."""

@@ -18,8 +18,18 @@ MACHINE = Table(
     lens_seconds=NUMBER,
 )
 POLICY = Table(
-    "policy", kl=NUMBER, clipped_share=NUMBER, entropy=NUMBER, reward=NUMBER, update_ratio=NUMBER
+    "policy",
+    kl=NUMBER,
+    clipped_share=NUMBER,
+    entropy=NUMBER,
+    reward=NUMBER,
+    update_ratio=NUMBER,
+    tied_share=NUMBER,
 )
+SUPERVISION = Table(
+    "supervision", end_tokens=COUNT, supervised_end_tokens=COUNT, pairs=COUNT, identical_pairs=COUNT
+)
+PREFERENCES = Table("preferences", chosen_reward=NUMBER, margin=NUMBER, chosen_logp=NUMBER)
 
 # Sampled steps.
 UPDATES = Table(
@@ -95,8 +105,36 @@ CURVATURE = Table(
     stability_limit=NUMBER,
 )
 RATE_PROBE = Table("rate_probe", group=TEXT, k=NUMBER, loss=NUMBER)
+ACCUMULATION = Table("accumulation", micro_batch=INDEX, batches=COUNT, own_loss=NUMBER)
+INCIDENTS = Table(
+    "incidents",
+    kind=TEXT,
+    phase=TEXT,
+    module=TEXT,
+    outcome=TEXT,
+    epoch=NUMBER,
+    micro_batch=INDEX,
+    fingerprint=TEXT,
+    worst_rows=TEXT,
+    text=TEXT,
+)
 
 # About the run.
+MEMBERSHIP = Table(
+    "membership", parameter=TEXT, dtype=TEXT, trainable=FLAG, in_optimizer=FLAG, new_head=FLAG
+)
+SCHEDULE = Table("schedule", planned_step=COUNT, lr=NUMBER)
+CAPACITY = Table("capacity", host_memory_gib=NUMBER, device_memory_gib=NUMBER)
+RESUMES = Table(
+    "resumes",
+    optimizer_step=COUNT,
+    scheduler_step=COUNT,
+    lr_before=NUMBER,
+    lr=NUMBER,
+    weight_scale_before=NUMBER,
+    weight_scale=NUMBER,
+    blank_adapter=FLAG,
+)
 PARAMETERS = Table("parameters", parameter=TEXT, block=TEXT, tower=TEXT, kind=TEXT, size=COUNT)
 BLOCKS = Table("blocks", block=TEXT, tower=TEXT, depth=INDEX)
 SETTINGS = Table("settings", name=TEXT, value=TEXT)

@@ -13,6 +13,7 @@ from trl_lens.recorder.outlet import logger
 from trl_lens.recorder.recorder import Recorder
 from trl_lens.settings import Arguments, SettingError, Settings
 from trl_lens.trainers.description import setup_of
+from trl_lens.trainers.starts import start_frames
 from trl_lens.trainers.watch import TrainerWatch
 
 
@@ -101,6 +102,9 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
                 raise
             except Exception as error:
                 logger.warning("trl-lens: could not start (%r). Training goes on.", error)
+            else:
+                with self._recorder.outlet.containing("resumes"):
+                    self._recorder.outlet.write(start_frames(trainer))
         return self._recorder
 
     def _after_backward(self) -> None:

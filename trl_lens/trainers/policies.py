@@ -22,6 +22,7 @@ _FIGURES = {
     "cispo_clip_ratio": "clipped_share",
     "entropy": "entropy",
     "reward": "reward",
+    "frac_reward_zero_std": "tied_share",
 }
 
 

@@ -30,7 +30,7 @@ def replay(trainer: Trainer, batch: Mapping[str, Any]) -> Iterator[Objective]:
             return trainer.compute_loss(trainer.model, inputs)  # type: ignore[no-any-return]
 
     with ExitStack() as stack:
-        stack.enter_context(_bookkeeping_aside(trainer))
+        stack.enter_context(bookkeeping_aside(trainer))
         for module, attributes in (*_without_autocast(trainer), *_checkpointed(trainer.model)):
             stack.enter_context(patched(module, **attributes))
         fresh: dict[str, Any] = {}
@@ -39,7 +39,7 @@ def replay(trainer: Trainer, batch: Mapping[str, Any]) -> Iterator[Objective]:
 
 
 @contextmanager
-def _bookkeeping_aside(trainer: Trainer) -> Iterator[None]:
+def bookkeeping_aside(trainer: Trainer) -> Iterator[None]:
     """Give the trainer throwaway copies of its counters and metric lists, and nowhere to log."""
     own = vars(trainer)
     before = dict(own)

@@ -13,6 +13,7 @@ from transformers import Trainer
 from trl_lens.probes.probe import Backward, Replay
 from trl_lens.trainers import scale_out
 from trl_lens.trainers.batches import copied, count_tokens, shifts_labels
+from trl_lens.trainers.micro_batches import MicroBatches
 from trl_lens.trainers.patches import patched
 from trl_lens.trainers.policies import PolicyFigures, is_policy_trainer
 from trl_lens.trainers.replay import replay
@@ -33,6 +34,7 @@ class TrainerWatch:
         self._on_gradients, self._on_error = on_gradients, on_error
         self._shifted = shifts_labels(trainer.model)
         self._policy = PolicyFigures(trainer)
+        self._held = MicroBatches(trainer)
         self._in_training_step = False
         self._batch: Mapping[str, Any] | None = None
         self._losses: list[Tensor] = []
@@ -41,6 +43,7 @@ class TrainerWatch:
         self._wrap(trainer, "_run_epoch", self._run_epoch)
         self._wrap(trainer, "training_step", self._training_step)
         self._wrap(trainer, "compute_loss", self._compute_loss)
+        self._wrap(trainer, "compute_loss", self._held.hold)
         # The Trainer's own method for subclasses that clip their own way, and Accelerate's
         # because the Trainer calls it even with clipping off.
         self._wrap(trainer, "_clip_grad_norm", self._clip)
@@ -52,10 +55,12 @@ class TrainerWatch:
     def begin_step(self) -> None:
         self._batch, self._losses, self._tokens = None, [], []
         self._policy.begin_step()
+        self._held.begin_step()
 
     def take_loss(self) -> Tensor | None:
         """The step's loss, the first time that it is asked for. Every rank must ask."""
         losses, self._losses = self._losses, []
+        self._held.end_backward()
         if not losses:
             return None
         # `training_step` has divided each by the number of micro-batches, where that is due.
@@ -68,7 +73,7 @@ class TrainerWatch:
         if self._probe_batch is None and not is_policy_trainer(trainer):
             self._probe_batch = self._batch
         tokens: dict[str, Any] = Counter()
-        for counts in self._tokens:
+        for counts in (*self._tokens, self._held.counts()):
             tokens.update(counts)
         scales = scale_out.scales(trainer.optimizer)
         return Backward(
@@ -79,6 +84,8 @@ class TrainerWatch:
             policy=self._policy.of_step(),
             loss_scale=scales.loss,
             gradient_scale=scales.gradients,
+            micro_batches=self._held.described(loss, self._replay_of),
+            preferences=self._held.preferences(),
         )
 
     def _replay_of(self, batch: Mapping[str, Any] | None) -> Replay | str:

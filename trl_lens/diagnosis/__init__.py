@@ -1,0 +1,1 @@
+"""Judges a run's records, live or afterwards. Imports no torch."""

@@ -1,0 +1,1 @@
+"""The evidence of a step whose gradient spiked or was not finite."""

@@ -1,0 +1,43 @@
+"""Tells a batch from others without keeping its contents."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A row is blamed with the worst one if it has at least this share of the worst one's blame.
+_SHARE_OF_WORST = 0.5
+_MOST_ROWS = 4
+
+
+def tensors_of(batch: Any) -> list[Tensor]:
+    """The token ids if the batch has them, since they name the data; else all of its tensors."""
+    if isinstance(batch, Mapping):
+        named = [
+            batch[key] for key in ("input_ids", "prompt_ids", "completion_ids") if key in batch
+        ]
+        batch = named or list(batch.values())
+    if isinstance(batch, list | tuple):
+        return [tensor for item in batch for tensor in tensors_of(item)]
+    return [batch] if isinstance(batch, Tensor) and batch.ndim else []
+
+
+def fingerprint(batch: Any) -> str:
+    """The first 12 hex digits of the SHA-256 of the tensors' bytes."""
+    tensors = tensors_of(batch)
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()[:12] if tensors else ""
+
+
+def worst_rows(blame: Tensor | None) -> list[int]:
+    """The rows that stand out, the worst first. None do if most are as bad."""
+    if blame is None:
+        return []
+    blame = blame.nan_to_num(nan=torch.finfo(blame.dtype).max)
+    order = blame.argsort(descending=True, stable=True)
+    rows: list[int] = order[blame[order] > _SHARE_OF_WORST * blame.max()].tolist()
+    return rows[:_MOST_ROWS] if len(rows) <= max(1, len(blame) // 2) else []
