@@ -5,7 +5,7 @@ import type { Source } from "./data/source";
 import { follow } from "./data/store";
 import { followSystemTheme, followTensorBoard } from "./host";
 import { keepInUrl } from "./state";
-import style from "./style.css";
+import { STYLES } from "./styles";
 import { App } from "./views/App";
 
 /** TensorBoard calls this, in a frame of its own page. */
@@ -15,7 +15,7 @@ export function render(): void {
 }
 
 function start(source: Source, addressed: Window): void {
-  document.head.append(Object.assign(document.createElement("style"), { textContent: style }));
+  document.head.append(Object.assign(document.createElement("style"), { textContent: STYLES }));
   keepInUrl(addressed);
   follow(source);
   mount(<App source={source} />, document.body.appendChild(document.createElement("div")));

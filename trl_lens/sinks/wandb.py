@@ -36,21 +36,22 @@ class WandbSink:
         self._folder = folder
         self._run_id = run_id
         self._row: dict[str, Any] = {}
+        self._last_step: tuple[int, dict[str, float]] = 0, {}
         self._run.define_metric(_STEP)
         self._run.define_metric("lens/*", step_metric=_STEP)
 
     def write(self, frames: Sequence[Frame]) -> None:
-        # The panels hold every step. Scalars go out at sampled steps, to keep the rows few.
-        sampled = {int(s) for f in frames if f.table == tables.OPTIMIZER.name for s in f.steps}
-        for frame in frames:
-            if frame.table == tables.STEPS.name and frame.steps[-1] > self._row.get(_STEP, 0):
-                self._send()
         for frame in frames:
             if frame.table == tables.FINDINGS.name:
                 self._alert(frame)
             for step, figures in headlines(frame):
-                if step in sampled or frame.table != tables.STEPS.name:
+                # The panels hold every step. Its figures only ride on a row that is sent anyway.
+                if frame.table != tables.STEPS.name:
                     self._add(step, figures)
+                    continue
+                if step != self._row.get(_STEP):
+                    self._send()
+                self._last_step = step, figures
 
     def publish(self, step: int) -> None:
         dashboard = read_own_run(self._folder, self._run_id)
@@ -80,7 +81,8 @@ class WandbSink:
     def _send(self) -> None:
         row, self._row = self._row, {}
         if row:
-            self._run.log(row)
+            step, figures = self._last_step
+            self._run.log(row | figures if step == row[_STEP] else row)
 
     def _table(self, columns: list[str], rows: Sequence[object]) -> Any:
         data = [[getattr(row, column) for column in columns] for row in rows]

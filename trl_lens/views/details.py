@@ -10,6 +10,7 @@ from trl_lens.schema.frames import is_missing
 from trl_lens.views import measures, status
 from trl_lens.views.chart import Chart, Page
 from trl_lens.views.charts import PAGES
+from trl_lens.views.drawings.lines import Lines
 from trl_lens.views.figures import brief
 from trl_lens.views.grouping import Selection
 from trl_lens.views.run_view import RunView
@@ -64,7 +65,7 @@ def _card(chart: Chart, part: str) -> Card:
         reading=chart.reading,
         size=chart.size,
         follows=chart.drawing.follows,
-        layered="block" in chart.drawing.table.columns,
+        layered="block" in chart.drawing.table.columns and not isinstance(chart.drawing, Lines),
         compares=chart.compares is not None,
         picks=dict(chart.picks),
         without_webgl=chart.without_webgl,

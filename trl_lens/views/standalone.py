@@ -53,6 +53,7 @@ def _titled(chart: Chart, part: str, panel: Panel) -> Json:
         "pad": {"t": 18},
     }
     layout["margin"]["t"] += _LINE_PIXELS * (len(lines) + 2)
+    layout["margin"]["autoexpand"] = True
     layout["template"] = {"layout": {"font": {"size": 11}}}
     for axis in ("xaxis", "yaxis"):
         layout.get(axis, {}).pop("fixedrange", None)

@@ -51,7 +51,8 @@ class Meta(TypedDict, total=False):
     role: Required[Literal["line", "spread", "broken", "map", "path", "cursor", "fixed"]]
     run: str
     """Set where runs are overlaid, so that a run keeps its colour."""
-    head: str
+    member: list[str]
+    """Set where a line is one of many alike, such as `["head", "3"]`."""
     log: bool
     """A map's `z` is the base 10 logarithm of its values."""
     diverging: bool

@@ -1,22 +1,23 @@
 import { useEffect, useMemo, useRef, useState } from "preact/hooks";
 import type { Source } from "../data/source";
 import { colourOf, focused } from "../data/store";
-import type { Card, Choice, Panel } from "../data/wire";
-import { choose, state } from "../state";
+import type { Card, Panel } from "../data/wire";
+import { state } from "../state";
+import { Choices } from "./Choices";
 import { downloadCsv, downloadPng } from "./download";
 import { type Drawing, tracesOf } from "./figure";
+import { Legend } from "./Legend";
 import { Plot } from "./Plot";
 import { styled } from "./styled";
 import { usePanel } from "./usePanel";
-
-const LABELS: Record<string, string> = { surface: "at step", colour: "colour by" };
 
 export function ChartCard({ source, card }: { source: Source; card: Card }) {
   const element = useRef<HTMLElement>(null);
   const [visible, setVisible] = useState(false);
   const [drawn, setDrawn] = useState<Drawing>();
   const { panel, error, current } = usePanel(source, card, visible);
-  const drawing = useDrawing(panel);
+  const [hidden, setHidden] = useState<string[]>([]);
+  const drawing = useDrawing(panel, hidden);
 
   // A card that is out of sight neither fetches nor draws.
   useEffect(() => {
@@ -30,7 +31,7 @@ export function ChartCard({ source, card }: { source: Source; card: Card }) {
     [focused.value?.name, card.chart, card.part].join(" ").match(/\w+/g)?.join("-") ?? "";
   const savePng = () => {
     const plot = element.current?.querySelector<HTMLElement>(".plot");
-    if (plot) downloadPng(plot, card.title, name);
+    if (plot) downloadPng(plot, card.title, !!drawing?.layout.showlegend, name);
   };
 
   return (
@@ -55,7 +56,10 @@ export function ChartCard({ source, card }: { source: Source; card: Card }) {
         )}
       </header>
       <p class="reading">{card.reading}</p>
-      {panel && <Choices card={card} panel={panel} />}
+      {panel && <Choices panel={panel} />}
+      {!!shown?.layout.showlegend && (
+        <Legend traces={shown.data} hidden={hidden} onChange={setHidden} />
+      )}
       <div class="canvas">
         {shown ? (
           <Plot card={card} drawing={shown} onDrawn={setDrawn} />
@@ -68,48 +72,19 @@ export function ChartCard({ source, card }: { source: Source; card: Card }) {
   );
 }
 
-function useDrawing(panel: Panel | undefined): Drawing | undefined {
+function useDrawing(panel: Panel | undefined, hidden: string[]): Drawing | undefined {
   const roles = new Set(panel && tracesOf(panel).map((trace) => trace.meta.role));
   const look = {
     scale: state.scale.value,
     colours: state.colours.value,
     smoothing: roles.has("line") ? Math.min(state.smoothing.value ?? 0, 99) : 0,
-    block: state.choices.value.block,
-    head: state.choices.value.head,
+    choices: state.choices.value,
+    hidden,
     step: roles.has("path") ? state.step.value : null,
     colourOf,
   };
   return useMemo(
     () => (panel?.figure ? styled(panel.figure as Drawing, look) : undefined),
     [panel, ...Object.values(look)],
-  );
-}
-
-function Choices({ card, panel }: { card: Card; panel: Panel }) {
-  const heads = [...new Set(tracesOf(panel).flatMap((trace) => trace.meta.head ?? []))];
-  const head: Choice = {
-    key: "head",
-    options: ["", ...heads],
-    chosen: state.choices.value.head ?? "",
-  };
-  const choices = heads.length ? [...panel.choices, head] : panel.choices;
-  const step = panel.step !== null && !choices.some((choice) => choice.key === "surface");
-  if (!choices.length && !step) return null;
-  return (
-    <div class="choices">
-      {choices.map(({ key, options, chosen }) => (
-        <label key={`${card.chart} ${key}`}>
-          {LABELS[key] ?? key}
-          <select value={chosen} onChange={(event) => choose({ [key]: event.currentTarget.value })}>
-            {options.map((option) => (
-              <option key={option} value={option}>
-                {option || "all"}
-              </option>
-            ))}
-          </select>
-        </label>
-      ))}
-      {step && <span class="moment">at step {panel.step?.toLocaleString("en")}</span>}
-    </div>
   );
 }

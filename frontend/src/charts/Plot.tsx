@@ -34,7 +34,12 @@ export function Plot({ card, drawing, onDrawn }: Props) {
     if (!plot || !width) return;
     const layout = themed(drawing.layout, isDark);
     // plotly keeps the reader's zoom and camera for as long as `uirevision` stays the same.
-    Object.assign(layout, { width, height: plot.clientHeight, uirevision: "kept" });
+    Object.assign(layout, {
+      width,
+      height: plot.clientHeight,
+      uirevision: "kept",
+      showlegend: false,
+    });
     const ranged = card.follows === "steps";
     if (ranged) {
       layout.hoverdistance = -1;

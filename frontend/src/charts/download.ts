@@ -11,13 +11,18 @@ export function downloadCsv(drawing: Drawing, name: string): void {
 }
 
 /** The plot as it stands, camera and zoom included, under its title. */
-export async function downloadPng(plot: HTMLElement, title: string, name: string): Promise<void> {
+export async function downloadPng(
+  plot: HTMLElement,
+  title: string,
+  keyed: boolean,
+  name: string,
+): Promise<void> {
   const { data, layout } = plot as HTMLElement & Drawing;
   const margin = { ...layout.margin, t: layout.margin.t + TITLE_PIXELS };
   const heading = { text: escaped(title), x: 0.01, y: 1, yanchor: "top", pad: { t: 12 } };
   // On the page the list of runs is their legend, and the picture leaves the page.
-  const runs = data.some((trace) => trace.meta.run !== undefined) && !layout.showlegend;
-  const legend = runs && { showlegend: true, legend: {}, margin: { ...margin, autoexpand: true } };
+  const runs = data.some((trace) => trace.meta.run !== undefined);
+  const legend = (keyed || runs) && { showlegend: true, margin: { ...margin, autoexpand: true } };
   const picture = { data, layout: { ...layout, margin, title: heading, ...legend } };
   const size = { width: Math.max(plot.clientWidth, 720), height: plot.clientHeight + TITLE_PIXELS };
   save(await Plotly.toImage(picture, { format: "png", scale: 2, ...size }), `${name}.png`);

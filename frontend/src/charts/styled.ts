@@ -1,11 +1,12 @@
 /** What the reader can change at once, without asking for data: scale, colours and smoothing. */
+
+import { ACCENT, scaled, withCalmTicks, withChoiceMarked } from "./axes";
+import { withCrowdMerged } from "./crowd";
 import {
   type Cells,
   cellValue,
   type Drawing,
-  escaped,
   hasCells,
-  type Layout,
   type Points,
   type Trace,
   type Value,
@@ -17,8 +18,9 @@ export interface Look {
   colours: string;
   /** From 0 to 99. */
   smoothing: number;
-  block: string | undefined;
-  head: string | undefined;
+  choices: Record<string, string>;
+  /** The names of the traces that the reader has switched off. */
+  hidden: string[];
   step: number | null;
   colourOf(run: string): string;
 }
@@ -32,16 +34,19 @@ export const COLOURS: Record<string, unknown> = {
   Greys: evenly("#15171c", "#f4f5f7"),
 };
 
-const ACCENT = "#f57c00";
-
 export function styled({ data, layout }: Drawing, look: Look): Drawing {
   return {
-    data: data.flatMap((trace): Trace[] => {
+    data: withCrowdMerged(data, look.choices).flatMap((trace): Trace[] => {
       if (hasCells(trace)) return [styledCells(trace, look)];
+      if (look.hidden.includes(trace.name)) return [{ ...coloured(trace, look), visible: false }];
       if (trace.meta.role === "cursor") return [onPaths(trace, data, look.step)];
       return withSmoothing(coloured(trace, look), data, look.smoothing / 100);
     }),
-    layout: withRowMarked(scaled(layout, data, look.scale), data, look.block),
+    layout: withChoiceMarked(
+      withCalmTicks(scaled(layout, data, look.scale), data),
+      data,
+      look.choices,
+    ),
   };
 }
 
@@ -65,13 +70,11 @@ function styledCells(trace: Cells, look: Look): Cells {
 }
 
 function coloured(trace: Points, look: Look): Points {
-  const { run, head, role } = trace.meta;
+  const { run, member: [key = ""] = [], role } = trace.meta;
   if (role === "broken") return trace;
   if (run !== undefined) return { ...trace, line: { ...trace.line, color: look.colourOf(run) } };
-  if (head === undefined || !look.head) return trace;
-  const [color, opacity] = head === look.head ? [ACCENT, 1] : ["#8a919e", 0.35];
-  const emphasis = role === "line" ? opacity : opacity / 3;
-  return { ...trace, line: { ...trace.line, color }, opacity: emphasis };
+  if (!look.choices[key]) return trace;
+  return { ...trace, line: { ...trace.line, color: ACCENT } };
 }
 
 /** The values as measured stay behind the smooth line, so that smoothing hides no spike. */
@@ -93,22 +96,4 @@ function onPaths(marker: Points, all: Trace[], step: number | null): Points {
       return (path[axis]?.[Math.max(reached, 0)] ?? null) as Value;
     });
   return { ...marker, x: along("x"), y: along("y"), ...(marker.z && { z: along("z") }) };
-}
-
-/** A logarithmic axis is used only where it would drop no negative value. */
-function scaled(layout: Layout, data: Trace[], scale: string): Layout {
-  if (scale === "auto" || scale === layout.yaxis?.type || data.some(hasCells)) return layout;
-  const values = data.flatMap((trace) => trace.y as Value[]).map((value) => value ?? 0);
-  const loggable = values.some((value) => value > 0) && values.every((value) => value >= 0);
-  const type = scale === "log" && loggable ? "log" : "linear";
-  return { ...layout, yaxis: { ...layout.yaxis, type, range: undefined } };
-}
-
-function withRowMarked(layout: Layout, data: Trace[], block: string | undefined): Layout {
-  const rows = data.find((trace) => trace.type === "heatmap")?.y ?? [];
-  const row = block ? rows.indexOf(escaped(block)) : -1;
-  if (row < 0) return layout;
-  const frame = { type: "rect", name: "chosen", xref: "paper", x0: 0, x1: 1 };
-  const outline = { ...frame, y0: row - 0.5, y1: row + 0.5, line: { color: ACCENT, width: 2 } };
-  return { ...layout, shapes: [...((layout.shapes as object[]) ?? []), outline] };
 }

@@ -10,6 +10,8 @@ export function themed(layout: Layout, dark: boolean): Layout {
   const axis = (given?: Axis): Axis => ({
     gridcolor: colours.grid,
     minorloglabels: "complete",
+    // Measuring each label against the edge takes an eighth of a redraw, and the margins have room.
+    ticklabeloverflow: "allow",
     ...given,
   });
   const { scene } = layout;

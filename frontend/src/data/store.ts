@@ -46,7 +46,8 @@ export function runsOf(card: Card): Listing[] {
 /** Reads only the choices that bear on this card, so that only they fetch it again. */
 export function queryOf(card: Card): Query {
   const alongSteps = card.follows === "steps";
-  const { head: _drawnHere, ...choices } = state.choices.value;
+  // A head or an expert is only picked out among lines that are already here.
+  const { head: _head, expert: _expert, ...choices } = state.choices.value;
   return {
     runs: runsOf(card).map((run) => run.name),
     first: alongSteps ? state.first.value : null,

@@ -20,7 +20,7 @@ export type Follows = "steps" | "cursor" | "nothing";
 export interface Meta {
   role: "line" | "spread" | "broken" | "map" | "path" | "cursor" | "fixed";
   run?: string;
-  head?: string;
+  member?: string[];
   log?: boolean;
   diverging?: boolean;
 }

@@ -8,8 +8,8 @@ export const NO_FILTERS = { tower: "", kind: "", name: "", firstBlock: null, las
 
 export function Filters({ run }: { run: Details }) {
   const { tower, kind, name, firstBlock, lastBlock, choices } = state;
-  const { block, head, ...otherChoices } = choices.value;
-  const texts = [tower.value, kind.value, name.value, block, head];
+  const { block, head, expert, ...otherChoices } = choices.value;
+  const texts = [tower.value, kind.value, name.value, block, head, expert];
   const active = texts.some(Boolean) || firstBlock.value !== null || lastBlock.value !== null;
   return (
     <section aria-label="Layers">

@@ -30,7 +30,7 @@ def line(name: str, title: str, reading: str, *measures: m.Measure, axis: str = 
 LOSS = Chart(
     "progress/loss",
     "Is the loss falling?",
-    "Every step's loss, with the evaluations and, once there is one, the forecast.",
+    "Every step, with evaluations and forecast.",
     Progress(m.LOSS),
 )
 REWARD = Chart(

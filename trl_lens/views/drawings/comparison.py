@@ -33,6 +33,7 @@ class PairMap:
             scene.notes.append("Tick a second run in the list to compare the two.")
             return None
         pair = (scene.run, others[scene.choose("against", list(others))])
+        scene.runs = pair
         rows = [Rows.of(run, self.measure, scene.query) for run in pair]
         window = map_window(scene, max(len(one.names) for one in rows))
         this, other = (one.envelope(*window) for one in rows)
@@ -41,7 +42,7 @@ class PairMap:
             return self._ratio(scene, pair, this, other)
         both = np.concatenate([extreme(one, self.measure).ravel() for one in (this, other)])
         run, envelope = (pair[0], this) if self.shows == "this" else (pair[1], other)
-        scene.notes.append(f"{run.name}.")
+        scene.notes.append(f"This is {run.name}.")
         figure = map_figure(scene, self.measure, envelope, scale_of=both)
         if figure and run is not scene.run:
             figure.layout.update(shapes=[], annotations=[])
@@ -82,9 +83,11 @@ class DepthOverlay:
 
     def draw(self, scene: Scene) -> Figure | None:
         data = []
-        scene.moment(self.table)
+        cursor = scene.query.step
+        until = "" if cursor is None else f" up to {cursor:,}"
+        scene.notes.append(f"Each run at its last measured step{until}.")
         for index, run in enumerate(scene.runs):
-            step = run.step_near(self.table, scene.query.step) or 0
+            step = run.step_near(self.table, cursor) or 0
             envelope = Rows.of(run, self.measure, scene.query, self.where).envelope(step, step)
             if blocks := _blocks(run, envelope):
                 data.append(
@@ -92,7 +95,7 @@ class DepthOverlay:
                     | {"x": figures.numbers(np.linspace(0, 1, len(blocks)), 3)}
                     | {"y": figures.numbers(envelope.high[0, blocks], 4)}
                     | {"customdata": [figures.text(envelope.keys[row][0]) for row in blocks]}
-                    | {"line": {"color": figures.PALETTE[index % 10], "width": 1.75}}
+                    | {"line": {"color": figures.colour(index), "width": 1.75}}
                     | {"hovertemplate": "%{customdata}<br>%{y}<extra>%{fullData.name}</extra>"}
                     | {"meta": Meta(role="fixed", run=run.name)}
                 )
@@ -100,7 +103,7 @@ class DepthOverlay:
             figures.axis("relative depth"),
             figures.axis(self.measure.label, log=self.measure.log),
         )
-        return Figure(data, figures.layout(x, y, legend=len(data) <= 6)) if data else None
+        return Figure(data, figures.layout(x, y, legend=len(data) <= 8)) if data else None
 
 
 def _blocks(run: RunView, envelope: Envelope) -> list[int]:

@@ -12,6 +12,7 @@ from trl_lens.views.drawings.maps import Rows
 from trl_lens.views.envelopes import Envelope, stride_for
 from trl_lens.views.figures import Json
 from trl_lens.views.grouping import Selection
+from trl_lens.views.heatmaps import colour_bar, colour_scale, heatmaps, map_layout
 from trl_lens.views.measures import Measure
 from trl_lens.views.scene import Scene
 from trl_lens.views.wire import Figure, Follows, Meta
@@ -40,10 +41,10 @@ class Profile:
         for (block, *series), value in zip(envelope.keys, envelope.high[0], strict=True):
             lines.setdefault(" · ".join(series), {})[blocks.index(block)] = value
         data = [
-            {"type": "scatter", "mode": "lines+markers", "name": figures.text(name)}
+            {"type": "scatter", "mode": figures.line_mode(len(points)), "name": figures.text(name)}
             | {"x": list(points), "y": figures.numbers(list(points.values()))}
             | {"customdata": [figures.text(blocks[position]) for position in points]}
-            | {"line": {"color": figures.PALETTE[index % 10], "width": 1.75}, "marker": {"size": 5}}
+            | {"line": {"color": figures.colour(index), "width": 1.75}, "marker": {"size": 5}}
             | {"hovertemplate": _HOVER, "meta": Meta(role="fixed")}
             for index, (name, points) in enumerate(sorted(lines.items(), key=_whole_block_first))
         ]
@@ -76,11 +77,13 @@ class Grid:
         broken = np.zeros(values.shape, bool)
         values[rows, columns], broken[rows, columns] = envelope.high[0], envelope.broken[0]
         across = range(values.shape[1])
-        data = figures.heatmaps(self.measure, across, list(blocks), values, broken)
+        data = heatmaps(self.measure, across, list(blocks), values, broken)
         if values.size <= 1024:
             data = [{**trace, "xgap": 1, "ygap": 1} for trace in data]
-        x = figures.axis(self.across, tickvals=figures.spaced(len(across), 12), fixedrange=True)
-        return Figure(data, figures.map_layout(x, list(blocks)))
+        x = figures.axis(
+            self.across, tickvals=figures.spaced(len(across), 12), tickangle=0, fixedrange=True
+        )
+        return Figure(data, map_layout(x, list(blocks)))
 
 
 @dataclass(frozen=True)
@@ -103,11 +106,11 @@ class Flow:
         if scene.choose("colour", options) == "direction":
             cosines = dict(zip(directions.keys, directions.high[0], strict=True))
             shades = np.array([cosines.get(key, np.nan) for key in envelope.keys])
-            scale = figures.colour_scale(measures.DIRECTION, shades)
-            scale["colorbar"] = figures.colour_bar("cosine with the last gradient")
+            scale = colour_scale(measures.DIRECTION, shades)
+            scale["colorbar"] = colour_bar("cosine with the last gradient")
         else:
             shades = np.log10(np.maximum(norms, 1e-45), dtype=float)
-            scale = figures.colour_scale(measures.GRADIENT, norms)
+            scale = colour_scale(measures.GRADIENT, norms)
         scale["cmin"], scale["cmax"] = scale.pop("zmin"), scale.pop("zmax")
         outline = {"color": figures.NEUTRAL, "width": 0.5}
         bars = {

@@ -15,11 +15,11 @@ from trl_lens.views.measures import Measure
 from trl_lens.views.run_view import RunView
 from trl_lens.views.scene import Scene
 from trl_lens.views.status import forecast_of
+from trl_lens.views.step_axis import step_axis, with_events
 from trl_lens.views.wire import Figure, Follows, Meta
 
 _POINTS_IN_A_FIGURE = 4000
-_MOST_IN_A_LEGEND = 6
-_MOST_DOTTED = 40
+_MOST_IN_A_LEGEND = 8
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Series:
     envelope: Envelope
     """Of this series alone."""
     run: str | None = None
-    head: str | None = None
+    member: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,12 @@ class Lines:
             for measure in self.measures:
                 envelope = run.envelope(measure, selection, *window)
                 for index, key in enumerate(envelope.keys):
-                    head = key[0] if self.by == ("head",) else None
-                    name = f"head {head}" if head else " · ".join(key) or measure.label
+                    member = [*self.by, *key] if self.by in (("head",), ("expert",)) else None
+                    name = " ".join(member) if member else " · ".join(key) or measure.label
                     if len(scene.runs) > 1:
                         yield Series(run.name, envelope.only([index]), run=run.name)
                     else:
-                        yield Series(name, envelope.only([index]), head=head)
+                        yield Series(name, envelope.only([index]), member=member)
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Progress:
         series = [replace(s, name="training") for s in Lines((self.measure,)).series(scene)]
         evaluations = _scalar_series(scene, scene.run, f"eval/{column}")
         series += [replace(s, name="evaluation") for s in evaluations]
-        figure = line_figure(scene, series, self.measure.label, log=False, legend=True)
+        figure = line_figure(scene, series, self.measure.label, log=False)
         forecast = forecast_of(scene.run)
         if figure is None or forecast is None or not forecast.metric.endswith(column):
             return figure
@@ -109,8 +109,9 @@ class Progress:
         figure.data.append(
             {"type": "scatter", "mode": "markers", "name": "forecast, 80% interval"}
             | {"x": [end], "y": [value], "error_y": interval, "meta": Meta(role="fixed")}
-            | {"marker": {"color": figures.PALETTE[4], "size": 9, "symbol": "diamond"}}
+            | {"marker": {"color": figures.colour(3), "size": 9, "symbol": "diamond"}}
         )
+        figure.layout["showlegend"] = True
         figure.layout["xaxis"]["range"][1] = end * 1.02
         return figure
 
@@ -135,9 +136,7 @@ def _points(lines: int) -> int:
     return max(_POINTS_IN_A_FIGURE // max(lines, 1), 16)
 
 
-def line_figure(
-    scene: Scene, series: Sequence[Series], title: str, log: bool, legend: bool = False
-) -> Figure | None:
+def line_figure(scene: Scene, series: Sequence[Series], title: str, log: bool) -> Figure | None:
     """The mean of each bin as a line, its extremes faintly behind, and a cross for a NaN."""
     measured = [s for s in series if s.envelope.count.any() or s.envelope.broken.any()]
     if not measured:
@@ -145,8 +144,8 @@ def line_figure(
     data = [t for index, one in enumerate(measured) for t in _traces(one, index)]
     log = log and any((s.envelope.high > 0).any() for s in measured)
     y = figures.axis(title, log=log, fixedrange=True)
-    legend = legend or 1 < len(measured) <= _MOST_IN_A_LEGEND
-    layout = figures.layout(figures.step_axis(scene), y, legend=legend)
+    legend = 1 < len(measured) <= _MOST_IN_A_LEGEND
+    layout = figures.layout(step_axis(scene), y, legend=legend)
     if any(s.envelope.broken.any() for s in measured):
         layout["yaxis2"] = {
             "overlaying": "y",
@@ -155,17 +154,19 @@ def line_figure(
             "fixedrange": True,
         }
         scene.notes.append("A red cross marks a NaN or an inf.")
-    return Figure(data, figures.with_events(layout, scene))
+    return Figure(data, with_events(layout, scene))
 
 
 def _traces(series: Series, index: int) -> Iterator[Json]:
     envelope = series.envelope
     broken = envelope.broken[:, 0]
     kept = (envelope.count[:, 0] > 0) | broken
-    steps, colour = envelope.steps[kept], figures.PALETTE[index % len(figures.PALETTE)]
+    steps, colour = envelope.steps[kept], figures.colour(index)
     name = figures.text(series.name)
     shared = {"type": "scatter", "name": name, "legendgroup": name}
-    tags: Json = {key: tag for key in ("run", "head") if (tag := getattr(series, key)) is not None}
+    tags: Json = {
+        key: tag for key in ("run", "member") if (tag := getattr(series, key)) is not None
+    }
     if envelope.count.max() > 1:
         extremes = np.stack([envelope.low[kept, 0], envelope.high[kept, 0]], axis=1)
         yield shared | {
@@ -181,7 +182,7 @@ def _traces(series: Series, index: int) -> Iterator[Json]:
     yield shared | {
         "x": steps.tolist(),
         "y": figures.numbers(envelope.mean[kept, 0]),
-        "mode": "lines+markers" if len(steps) <= _MOST_DOTTED else "lines",
+        "mode": figures.line_mode(len(steps)),
         "line": {"color": colour, "width": 1.75},
         "marker": {"size": 4},
         "hovertemplate": "step %{x}<br>%{y:.5~g}<extra>%{fullData.name}</extra>",

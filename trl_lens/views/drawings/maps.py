@@ -6,12 +6,13 @@ import numpy as np
 
 from trl_lens.schema.frames import Floats
 from trl_lens.schema.table import Table
-from trl_lens.views import figures
 from trl_lens.views.envelopes import Envelope
 from trl_lens.views.grouping import Selection
+from trl_lens.views.heatmaps import heatmaps, map_layout
 from trl_lens.views.measures import Measure
 from trl_lens.views.run_view import RunView
 from trl_lens.views.scene import Scene
+from trl_lens.views.step_axis import step_axis, with_events
 from trl_lens.views.wire import Figure, Follows, Query
 
 _MOST_ROWS = 320
@@ -89,8 +90,8 @@ def map_figure(
     middles = (envelope.steps - 1) // stride * stride + (stride + 1) / 2
     rows = [key[0] for key in envelope.keys]
     values = extreme(envelope, measure).T
-    data = figures.heatmaps(measure, middles.tolist(), rows, values, envelope.broken.T, scale_of)
+    data = heatmaps(measure, middles.tolist(), rows, values, envelope.broken.T, scale_of)
     if np.isnan(values[~envelope.broken.T]).any():
         scene.notes.append("Blank cells were not measured.")
-    layout = figures.map_layout(figures.step_axis(scene), rows)
-    return Figure(data, figures.with_events(layout, scene))
+    layout = map_layout(step_axis(scene), rows)
+    return Figure(data, with_events(layout, scene))

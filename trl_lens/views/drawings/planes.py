@@ -16,6 +16,8 @@ from trl_lens.views.scene import Scene
 
 Columns = dict[str, NDArray[Any]]
 
+_LINE = 15
+
 _AXES = {
     "path": ("first direction of the path", "second direction"),
     "random": ("random direction 1", "random direction 2"),
@@ -54,30 +56,36 @@ class Plane:
         columns = zip(y, np.transpose(along_x), strict=True)
         return np.array([np.interp(at, self.y, c, left=np.nan, right=np.nan) for at, c in columns])
 
-    def annotations(self) -> list[Json]:
-        """The fidelity, as part of the picture, so that it travels with every copy."""
-        corner = {"xref": "paper", "yref": "paper", "x": 0, "xanchor": "left", "align": "left"}
-        corner |= {"showarrow": False}
-        facts = textwrap.wrap(" · ".join(self._facts()), 84)
-        shown = [corner | {"text": "<br>".join(facts), "y": 1, "yanchor": "bottom", "yshift": 2}]
+    def caption(self) -> tuple[list[Json], int]:
+        """The fidelity as annotations above the plot, and the pixels that they take.
+
+        It is part of the picture, so that it travels with every copy.
+        """
+        above = {"xref": "paper", "yref": "paper", "x": 0, "y": 1, "yanchor": "bottom"}
+        above |= {"xanchor": "left", "align": "left", "showarrow": False}
+        facts = list(self._facts())
+        shown, height = [above | {"text": "<br>".join(facts), "yshift": 2}], _LINE * len(facts) + 8
         if not self.trusted:
-            caveat = textwrap.wrap(self.fidelity["caveat"], 64, max_lines=4)
-            words = "<br>".join(["<b>Do not trust this surface</b>", *map(figures.text, caveat)])
-            look = {"bgcolor": "#b3163c", "font": {"color": "#fff"}, "borderpad": 6}
-            shown.append(corner | look | {"text": words, "y": 1, "yanchor": "top"})
-        return shown
+            caveat = map(figures.text, textwrap.wrap(self.fidelity["caveat"], 70, max_lines=5))
+            lines = ["<b>Do not trust this surface</b>", *caveat]
+            look = {"bgcolor": "#b3163c", "font": {"color": "#fff"}, "borderpad": 5}
+            shown.append(above | look | {"text": "<br>".join(lines), "yshift": height})
+            height += _LINE * len(lines) + 16
+        return shown, height
 
     def _facts(self) -> Iterator[str]:
         known = {key: value for key, value in self.fidelity.items() if value is not None}
-        yield f"error {known['error']:.1%} of the range" if "error" in known else "error unknown"
-        if "slope_ratio" in known:
-            yield f"slope {known['slope_ratio']:.2f} of the gradient's"
+        facts = {
+            "error": "error {:.1%} of the range",
+            "slope_ratio": "slope {:.2f} of the gradient's",
+            "evaluations": "{:.0f} evaluations",
+        }
+        stated = [words.format(known[key]) for key, words in facts.items() if key in known]
+        yield " · ".join(["error unknown"] * ("error" not in known) + stated)
         if "variance_explained" in known:
             walk = known.get("random_walk_variance")
-            baseline = "" if walk is None else f" (a random walk: {walk:.0%})"
-            yield f"holds {known['variance_explained']:.0%} of the path{baseline}"
-        if "evaluations" in known:
-            yield f"{known['evaluations']:.0f} evaluations"
+            baseline = "" if walk is None else f"; of a random walk's, {walk:.0%}"
+            yield f"holds {known['variance_explained']:.0%} of the path's variance{baseline}"
 
 
 def chosen_plane(scene: Scene) -> Plane | None:

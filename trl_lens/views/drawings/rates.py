@@ -33,7 +33,7 @@ class RateCurves:
                     "name": "whole model" if whole else figures.text(group),
                     "x": [f"{k:g}" for k in probe["k"][rows]],
                     "y": figures.numbers(losses),
-                    "line": {"color": figures.PALETTE[index % 10], "width": 3 if whole else 1.5},
+                    "line": {"color": figures.colour(index), "width": 3 if whole else 1.5},
                     "marker": {"size": np.where(lowest, 11, 4).tolist(), "opacity": 1},
                     "hovertemplate": "k = %{x}<br>%{y:.5~g}<extra>%{fullData.name}</extra>",
                     "meta": Meta(role="fixed"),

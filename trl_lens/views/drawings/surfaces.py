@@ -10,6 +10,7 @@ from trl_lens.schema import tables
 from trl_lens.views import figures
 from trl_lens.views.drawings.planes import Columns, Plane, chosen_plane
 from trl_lens.views.figures import Json, numbers
+from trl_lens.views.heatmaps import colour_bar
 from trl_lens.views.scene import Scene
 from trl_lens.views.wire import Figure, Follows, Meta
 
@@ -17,7 +18,7 @@ from trl_lens.views.wire import Figure, Follows, Meta
 _PATH_COLOURS = ["#ff7a1a", "#ff6fd8", "#ffffff", "#bd1f01", "#92dadd", "#b9ac70"]
 _UNTRUSTED = [[0, "#3d4350"], [1, "#d9dce2"]]
 _LEVELS = 16
-_CAMERA = {"eye": {"x": 1.0, "y": -1.3, "z": 0.8}, "center": {"x": 0, "y": 0, "z": -0.2}}
+_CAMERA = {"eye": {"x": 1.15, "y": -1.5, "z": 0.9}, "center": {"x": 0, "y": 0, "z": -0.15}}
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,14 @@ class Surface:
             return None
         known = plane.loss[np.isfinite(plane.loss)]
         low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 1.0)
-        levels = {"start": low, "end": high, "size": (high - low) / _LEVELS or 1}
+        levels = _levels(low, high)
         ground = {
             "name": "loss",
             "x": numbers(plane.x),
             "y": numbers(plane.y),
             "z": numbers(plane.loss),
             "colorscale": "Viridis" if plane.trusted else _UNTRUSTED,
-            "colorbar": figures.colour_bar("loss") | {"len": 1 if self.flat else 0.6},
+            "colorbar": colour_bar("loss") | {"len": 1 if self.flat else 0.6},
             "hovertemplate": "loss %{z:.5~g}<extra></extra>",
             "meta": Meta(role="map" if plane.trusted else "fixed"),
         }
@@ -49,11 +50,8 @@ class Surface:
             if self.flat:
                 mark.pop("z")
             data.append({"type": kind, "meta": Meta(role="fixed")} | mark)
-        layout["margin"]["t"] = 36
-        layout["legend"] = {"orientation": "h", "x": 0, "y": 0, "yanchor": "top"}
-        if self.flat:
-            layout["legend"]["y"], layout["margin"]["b"] = -0.12, 76
-        return Figure(data, layout | {"showlegend": True, "annotations": plane.annotations()})
+        layout["annotations"], layout["margin"]["t"] = plane.caption()
+        return Figure(data, layout | {"showlegend": True, "legend": {"x": 1.2}})
 
 
 @dataclass(frozen=True)
@@ -83,12 +81,18 @@ class AlongPath:
                     {"type": "scatter", "name": figures.text(f"{run} {name}".strip())}
                     | {"x": numbers(path["path_step"][known], 16), "y": numbers(values[known])}
                     | {"mode": "markers" if name == "true" else "lines", "meta": Meta(role="fixed")}
-                    | {"line": {"color": figures.PALETTE[len(data) % 10], "width": 1.75}}
+                    | {"line": {"color": figures.colour(len(data)), "width": 1.75}}
                     | {"marker": {"symbol": "diamond", "size": 8}}
                 )
         x = figures.axis("step", range=[-0.01 * (scene.step or 1), 1.01 * (scene.step or 1)])
         y = figures.axis("loss" if self.shows == "loss" else "distance (weight units)")
         return Figure(data, figures.layout(x | {"fixedrange": True}, y, legend=True))
+
+
+def _levels(low: float, high: float) -> Json:
+    """Contours at round numbers."""
+    size = float(f"{(high - low) / _LEVELS:.0e}") or 1.0
+    return {"start": low // size * size, "end": high, "size": size}
 
 
 def _solid(plane: Plane, ground: Json, levels: Json) -> tuple[list[Json], Json]:
@@ -103,7 +107,7 @@ def _solid(plane: Plane, ground: Json, levels: Json) -> tuple[list[Json], Json]:
         for name, title in zip(("xaxis", "yaxis", "zaxis"), (*plane.axes, "loss"), strict=True)
     }
     scene = axes | {"aspectratio": {"x": 1, "y": 1, "z": 0.6}, "camera": _CAMERA}
-    margin = {"l": 8, "r": 72, "b": 28, "autoexpand": False}
+    margin = {"l": 8, "r": 76, "b": 0, "autoexpand": False}
     return [surface], {"scene": scene | {"aspectmode": "manual"}, "margin": margin}
 
 

@@ -1,0 +1,37 @@
+import type { Choice, Panel } from "../data/wire";
+import { choose, state } from "../state";
+import { tracesOf } from "./figure";
+
+const LABELS: Record<string, string> = { surface: "at step", colour: "colour by" };
+
+export function Choices({ panel }: { panel: Panel }) {
+  const choices = [...panel.choices, ...memberChoice(panel)];
+  const moment = panel.step !== null && !choices.some((choice) => choice.key === "surface");
+  if (!choices.length && !moment) return null;
+  return (
+    <div class="choices">
+      {choices.map(({ key, options, chosen }) => (
+        <label key={key}>
+          {LABELS[key] ?? key}
+          <select value={chosen} onChange={(event) => choose({ [key]: event.currentTarget.value })}>
+            {options.map((option) => (
+              <option key={option} value={option}>
+                {option || "all"}
+              </option>
+            ))}
+          </select>
+        </label>
+      ))}
+      {moment && <span>at step {panel.step?.toLocaleString("en")}</span>}
+    </div>
+  );
+}
+
+/** Which head or expert stands out among its neighbours. */
+function memberChoice(panel: Panel): Choice[] {
+  const members = tracesOf(panel).flatMap(({ meta }) => (meta.member ? [meta.member] : []));
+  const key = members[0]?.[0];
+  if (!key) return [];
+  const options = [...new Set(["", ...members.map(([, index = ""]) => index)])];
+  return [{ key, options, chosen: state.choices.value[key] ?? "" }];
+}

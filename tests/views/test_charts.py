@@ -1,0 +1,198 @@
+"""What the charts show, against the tables that they come from."""
+
+import json
+
+import numpy as np
+import plotly.graph_objects as go
+import pytest
+
+import trl_lens
+from benchmarks.generated_run import GeneratedRun
+from tests.support.drawing import cells, dashboard_of, drawn, recorded, trace, traces
+from tests.support.showcase import MARKUP, SPIKE_STEP
+from trl_lens.runs.run import read_recordings
+from trl_lens.schema import tables
+from trl_lens.views.charts import CHARTS
+from trl_lens.views.dashboard import Dashboard
+from trl_lens.views.details import parts_of
+
+BLOCKS = [f"model.layers.{depth}" for depth in range(6)]
+
+# Shown in the page around the charts, or as part of another table's chart.
+SHOWN_OTHERWISE = {
+    *("fidelity", "forecast", "findings", "not_measured", "events"),
+    *("parameters", "blocks", "settings", "scalars"),
+}
+
+
+@pytest.fixture(scope="module")
+def table(showcase_folder):
+    return trl_lens.read(showcase_folder)["run"].table
+
+
+def by_place(series):
+    return pytest.approx(series.to_dict(), rel=1e-3)
+
+
+def test_the_tables_of_measurements_have_charts(showcase):
+    charted = {chart.drawing.table.name for chart in CHARTS.values()}
+    filled = {name for name, table in tables.TABLES.items() if showcase.runs["run"].frames(table)}
+    assert filled - charted <= SHOWN_OTHERWISE
+    assert charted <= filled
+
+
+@pytest.mark.parametrize("name", CHARTS)
+def test_a_chart_is_a_labelled_plotly_figure(showcase, name):
+    chart, run = CHARTS[name], showcase.runs["run"]
+    dashboard = Dashboard({"a": run.recording, "b": run.recording})
+    assert chart.title == "{}" or (chart.title.endswith("?") and chart.reading)
+    parts = parts_of(chart, run)
+    assert parts
+    for part in parts:
+        figure = drawn(dashboard, name, part=part)["figure"]
+        layout = go.Figure(figure).layout
+        axes = layout.scene if "scene" in figure["layout"] else layout
+        assert axes.xaxis.title.text
+        assert axes.yaxis.title.text or figure["data"][0]["colorbar"]["title"]["text"]
+        assert "<img" not in json.dumps(figure)
+
+
+@pytest.mark.parametrize("name", CHARTS)
+def test_a_chart_without_data_says_why(name):
+    empty = recorded(tables.EVENTS.at(0, kind="started"))
+    panel = drawn(Dashboard({"a": empty, "b": empty}), name)
+    assert panel["figure"] is None
+    assert panel["notes"][0].endswith(".")
+
+
+@pytest.mark.parametrize("name", CHARTS)
+@pytest.mark.parametrize(
+    "query",
+    [
+        {"first": 10**9},
+        {"first": 90, "last": 3},
+        {"name": "nothing"},
+        {"step": 0, "last_block": -1},
+    ],
+    ids=str,
+)
+def test_a_chart_survives_a_query_that_matches_nothing(showcase, name, query):
+    recording = showcase.runs["run"].recording
+    panel = drawn(Dashboard({"a": recording, "b": recording}), name, **query)
+    assert panel["figure"] or panel["notes"]
+
+
+def test_the_gradient_map_holds_each_layers_norm(showcase, table):
+    rows = table("gradients")
+    layers = rows["block"].fillna(rows["parameter"].str.removesuffix(".weight"))
+    expected = rows.groupby([layers, "step"])["grad_norm"].agg(np.linalg.norm)
+    panel = drawn(showcase, "gradients/map")
+    assert cells(panel) == by_place(expected)
+    assert trace(panel, "map")["y"] == ["model.embed", *BLOCKS, "lm_head"]
+
+
+def test_the_filters_choose_rows_and_tensors(showcase, table):
+    rows = table("gradients").query("50 <= step <= 60")
+    kept = rows[rows["parameter"].str.contains("mlp") & rows["block"].isin(BLOCKS[3:5])]
+    query = {"first": 50, "last": 60, "first_block": 3, "last_block": 4}
+    by_kind = drawn(showcase, "gradients/map", kind="mlp", **query)
+    assert cells(by_kind) == by_place(
+        kept.groupby(["block", "step"])["grad_norm"].agg(np.linalg.norm)
+    )
+    by_name = drawn(showcase, "gradients/map", name="MLP", **query)
+    assert cells(by_name) == by_place(kept.set_index(["parameter", "step"])["grad_norm"])
+
+
+def test_each_tower_has_a_map_of_its_own(showcase):
+    assert trace(drawn(showcase, "gradients/tower", part="vision"), "map")["y"] == BLOCKS[:2]
+    assert trace(drawn(showcase, "gradients/map", tower="vision"), "map")["y"] == BLOCKS[:2]
+
+
+def test_a_blocks_update_is_taken_over_all_its_weights():
+    names = {"parameter": ["h.0.big", "h.0.small"], "block": "h.0"}
+    figures = {"update_norm": [3, 4], "weight_norm": [60, 80], "changed_share": [0.5, 1]}
+    dashboard = dashboard_of(
+        tables.STEPS.at(1, loss=1),
+        tables.PARAMETERS.at(0, **names, size=[900, 100]),
+        tables.UPDATES.at(1, **names, **figures),
+    )
+    assert cells(drawn(dashboard, "updates/ratio")) == pytest.approx({("h.0", 1): 0.05}, rel=1e-3)
+    assert cells(drawn(dashboard, "updates/changed")) == {("h.0", 1): 0.55}
+
+
+def test_the_head_grid_is_of_the_sample_before_the_cursor(showcase, table):
+    panel = drawn(showcase, "heads/entropy", step=57)
+    assert panel["step"] == 50
+    expected = table("heads").query("step == 50").set_index(["block", "head"])["entropy"]
+    assert cells(panel) == by_place(expected)
+
+
+def test_a_heads_history_is_of_the_chosen_block(showcase, table):
+    line = trace(
+        drawn(showcase, "heads/logit_history", choices={"block": BLOCKS[4]}), name="head 3"
+    )
+    expected = table("heads").query("block == @BLOCKS[4] and head == 3")
+    assert line["x"] == expected["step"].tolist()
+    assert line["y"] == pytest.approx(expected["max_logit"].tolist(), rel=1e-5)
+
+
+def test_residuals_are_drawn_by_branch(showcase, table):
+    rows = table("residuals").query("branch == 'mlp'")
+    line = trace(drawn(showcase, "residuals/skip_share"), name="mlp")
+    assert line["y"] == pytest.approx(rows.query("step == 200")["skip_share"].tolist(), rel=1e-5)
+    panel = drawn(showcase, "residuals/skip_share_map", choices={"branch": "mlp"})
+    assert cells(panel) == by_place(rows.set_index(["block", "step"])["skip_share"])
+
+
+def test_the_flow_shows_the_cursors_step_on_a_steady_axis(showcase):
+    calm, spiking = (drawn(showcase, "gradients/flow", step=s) for s in (10, SPIKE_STEP))
+    assert max(trace(calm)["y"]) < 10
+    assert trace(spiking)["y"][3] == pytest.approx(1000, rel=1e-3)
+    assert calm["figure"]["layout"]["yaxis"] == spiking["figure"]["layout"]["yaxis"]
+
+
+def test_the_loss_carries_its_forecast(showcase):
+    panel = drawn(showcase, "progress/loss")
+    forecast = trace(panel, "fixed")
+    assert (forecast["x"], forecast["y"]) == ([300], [2.7])
+    reach = forecast["error_y"]["arrayminus"] + forecast["error_y"]["array"]
+    assert reach == pytest.approx([0.2, 0.15])
+    assert panel["figure"]["layout"]["xaxis"]["range"][1] >= 300
+    assert not traces(drawn(showcase, "progress/reward"), "fixed")
+
+
+def test_other_peoples_scalars_are_shown_unless_the_lens_has_them():
+    dashboard = dashboard_of(
+        tables.METRICS.at(1, name="train/loss", value=2),
+        tables.SCALARS.at(1, name=["train/loss", MARKUP], value=[9, 7]),
+    )
+    cards = next(view.cards for view in dashboard.details("run").views if view.name == "scalars")
+    lines = {c.title: trace(drawn(dashboard, c.chart, part=c.part))["y"] for c in cards}
+    assert lines == {"train/loss": [2], MARKUP: [7]}
+
+
+def test_the_ratio_matches_runs_of_different_depth(tmp_path):
+    GeneratedRun(tmp_path / "deep", blocks=7, spike=(30, 6)).train(40).finish()
+    GeneratedRun(tmp_path / "shallow", blocks=3).train(60).finish()
+    dashboard = Dashboard(read_recordings(tmp_path))
+    runs = ["shallow", "deep"]
+    this, other = (drawn(dashboard, f"compare/{side}", runs) for side in ("this", "other"))
+    assert trace(this, "map")["zmax"] == trace(other, "map")["zmax"] == pytest.approx(3)
+    expected = {
+        (BLOCKS[depth], step): np.log2(
+            cells(other)[f"model.layers.{3 * depth}", step] / cells(this)[BLOCKS[depth], step]
+        )
+        for depth in range(3)
+        for step in (1, 30, 40)
+    }
+    ratios = cells(drawn(dashboard, "compare/ratio", runs))
+    assert len(ratios) == 3 * 40
+    assert {place: ratios[place] for place in expected} == pytest.approx(expected, abs=0.01)
+
+
+def test_a_huge_model_is_cut_short_and_says_so():
+    names = [f"layer{index}.weight" for index in range(5000)]
+    frames = (tables.GRADIENTS.at(step, parameter=names, grad_norm=1.0) for step in range(1, 301))
+    panel = drawn(dashboard_of(*frames, tables.STEPS.at(300, loss=1)), "gradients/map")
+    assert len(json.dumps(panel)) < 500_000
+    assert "of 5,000 rows" in panel["notes"][0]

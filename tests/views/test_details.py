@@ -1,0 +1,87 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from frontend.wire_types import typescript
+from tests.support.drawing import dashboard_of, drawn, recorded
+from trl_lens.schema import tables
+from trl_lens.views.dashboard import Dashboard
+
+
+def test_findings_come_worst_first_and_know_their_view_and_block(showcase):
+    findings = showcase.details("run").findings
+    assert [(f.severity, f.view, f.block, f.head) for f in findings] == [
+        ("critical", "heads", "model.layers.4", "3"),
+        ("warning", "gradients", "model.layers.2", ""),
+    ]
+    assert showcase.index().runs[0].severity == "critical"
+
+
+def test_a_module_is_not_put_in_a_block_whose_name_only_begins_like_its_own():
+    blocks = tables.BLOCKS.at(0, block=["h.1", "h.10"], depth=[0, 1])
+    finding = tables.FINDINGS.at(3, rule="new-rule", severity="info", module="h.10.mlp")
+    assert dashboard_of(blocks, finding).details("run").findings[0].block == "h.10"
+
+
+def test_the_tiles_sum_up_the_run():
+    steps = [tables.STEPS.at(step, loss=step) for step in range(1, 31)]
+    machine = tables.MACHINE.at(30, step_seconds=8, lens_seconds=0.2)
+    forecast = tables.FORECAST.at(30, metric="loss", trend="diverging")
+    tiles = dashboard_of(*steps, machine, forecast).details("run").tiles
+    assert {tile.label: tile.value for tile in tiles} == {
+        "Step": "30",
+        "Loss": "25.5",
+        "Trend": "diverging",
+        "Cost of the lens": "2.5%",
+    }
+
+
+def test_what_was_not_measured_gives_the_recorded_reason():
+    dashboard = dashboard_of(
+        tables.NOT_MEASURED.at(1, what="surface", reason="There is no loss to replay."),
+        tables.NOT_MEASURED.at(1, what="heads.entropy", reason="The attention is fused."),
+        tables.HEADS.at(1, block="h.0", branch="attention", head=0, grad_norm=1),
+    )
+    surface = next(view for view in dashboard.details("run").views if view.name == "surface")
+    assert surface.cards == []
+    assert [absence.reason for absence in surface.absent] == ["There is no loss to replay."]
+    panel = drawn(dashboard, "heads/entropy")
+    assert (panel["figure"], panel["notes"]) == (None, ["The attention is fused."])
+
+
+@pytest.mark.parametrize(
+    ("kinds", "state"),
+    [
+        (["started", "checkpoint"], "unfinished"),
+        (["started", "finished"], "finished"),
+        (["started", "failed"], "failed"),
+        (["started", "failed", "started"], "unfinished"),
+    ],
+)
+def test_a_runs_state_is_that_of_its_last_start(kinds, state):
+    events = (tables.EVENTS.at(step, kind=kind) for step, kind in enumerate(kinds))
+    assert dashboard_of(*events).index().runs[0].state == state
+
+
+def test_only_settings_that_differ_are_listed():
+    runs = {
+        name: recorded(
+            tables.SETTINGS.at(0, name=["lr", "seed", "output_dir"], value=[lr, 1, name])
+        )
+        for name, lr in (("a", 0.1), ("b", 0.2))
+    }
+    assert [run.settings for run in Dashboard(runs).index().runs] == [{"lr": "0.1"}, {"lr": "0.2"}]
+
+
+def test_the_frontends_types_are_those_of_the_messages():
+    assert (Path(__file__).parents[2] / "frontend/src/data/wire.ts").read_text() == typescript()
+
+
+def test_drawing_imports_no_training_library():
+    code = (
+        "import sys, tb_plugin.plugin, trl_lens.report.page, trl_lens.views.standalone;"
+        "print({'torch', 'transformers', 'wandb', 'plotly'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,43 @@
+"""The axis that charts along the steps share, and the events that are marked on it."""
+
+from trl_lens.schema.tables import EVENTS
+from trl_lens.views.figures import NEUTRAL, Json, axis, text
+from trl_lens.views.scene import Scene
+
+_MOST_MARKS = 12
+_UNMARKED_EVENTS = ("checkpoint", "finished")
+
+
+def step_axis(scene: Scene) -> Json:
+    first, last = scene.span
+    # Half a step more, so that the last column of a map is whole.
+    return axis("step", range=[first, last + 0.5], exponentformat="SI", hoverformat=",.0f")
+
+
+def with_events(figure_layout: Json, scene: Scene) -> Json:
+    """Mark where the run was resumed, was steered or failed."""
+    first, last = scene.span
+    events = scene.run.records(EVENTS)
+    marked = [
+        event
+        for event in events
+        if event["kind"] not in _UNMARKED_EVENTS and max(first, 1) <= event["step"] <= last
+    ][-_MOST_MARKS:]
+    line = {"color": NEUTRAL, "width": 1, "dash": "dot"}
+    shapes = [
+        {"type": "line", "x0": e["step"], "x1": e["step"], "yref": "paper", "y0": 0, "y1": 1}
+        | {"line": line}
+        for e in marked
+    ]
+    labels = [
+        {"x": e["step"], "yref": "paper", "y": 1, "yanchor": "top", "xanchor": "right"}
+        | {"text": text(_event_label(e)), "textangle": -90, "showarrow": False}
+        | {"font": {"size": 10, "color": "#fff"}, "bgcolor": "rgba(70, 76, 88, 0.8)"}
+        for e in marked
+    ]
+    return {**figure_layout, "shapes": shapes, "annotations": labels}
+
+
+def _event_label(event: Json) -> str:
+    labels = {"started": "resumed", "failed": "failed"}
+    return str(labels.get(event["kind"]) or event["detail"] or event["kind"])[:40]
