@@ -47,7 +47,12 @@ CONFIGS = {
     "gemma2": lambda: tf.Gemma2Config(**DECODER, head_dim=8, sliding_window=4),
     "phi3": lambda: tf.Phi3Config(**DECODER, resid_pdrop=0.1),
     "gpt2": lambda: tf.GPT2Config(
-        n_embd=WIDTH, n_layer=BLOCKS, n_head=HEADS, n_positions=128, initializer_range=0.15, **TOKENS
+        n_embd=WIDTH,
+        n_layer=BLOCKS,
+        n_head=HEADS,
+        n_positions=128,
+        initializer_range=0.15,
+        **TOKENS,
     ),
     "gpt_neox": lambda: tf.GPTNeoXConfig(**ENCODER, **TOKENS, hidden_dropout=0.1),
     "qwen3_moe": lambda: tf.Qwen3MoeConfig(

@@ -79,7 +79,7 @@ def tiny_trainer(
         model = tiny_model(family, auto_class=tf.AutoModelForSequenceClassification, num_labels=1)
     model = _saved(model or tiny_model(family), folder / "model")
     if lora:
-        task = "SEQ_CLS" if kind == "reward" else "CAUSAL_LM"
+        task = {"reward": "SEQ_CLS", "seq2seq": "SEQ_2_SEQ_LM"}.get(kind, "CAUSAL_LM")
         adapter = peft.LoraConfig(
             r=4, lora_dropout=0.1, task_type=task, fan_in_fan_out=family == "gpt2"
         )

@@ -62,8 +62,8 @@ class _Origin:
     on_stream: bool
     attends: bool = False
     terms: tuple[_Term, ...] = ()
-    tap: tuple[int, Tap] | None = None
-    """A tap on this very tensor, and the tensor's version when it was made."""
+    tap: tuple[object, Tap] | None = None
+    """A tap on this very tensor, and the tensor's `_state` when it was made."""
 
 
 class BranchWatch:
@@ -102,7 +102,7 @@ class BranchWatch:
                 return
             after = Tap.on(result, self._hooks)
             write = _Write(stream.last_write, branch.last_write, branch.terms, before, after, edge)
-            self._origins[result] = _Origin(write, on_stream=True, tap=(result._version, after))
+            self._origins[result] = _Origin(write, on_stream=True, tap=(_state(result), after))
             return
         inputs = [origin for origin in map(self._origin, _tensors(arguments)) if origin]
         for tensor in _tensors((result,)) if inputs else ():
@@ -169,11 +169,11 @@ class BranchWatch:
 
     def _tap(self, tensor: Tensor) -> Tap:
         origin: _Origin | None = self._origin(tensor)
-        if origin and origin.tap and origin.tap[0] == tensor._version:
+        if origin and origin.tap and origin.tap[0] == _state(tensor):
             return origin.tap[1]
         tap = Tap.on(tensor, self._hooks)
         if origin:
-            self._origins[tensor] = replace(origin, tap=(tensor._version, tap))
+            self._origins[tensor] = replace(origin, tap=(_state(tensor), tap))
         return tap
 
 
@@ -183,6 +183,11 @@ def branch_name(attends: bool, ordinal: int) -> str:
         return "cross_attention"
     kind = "attention" if attends else "mlp"
     return kind if ordinal == 1 else f"{kind}_{ordinal}"
+
+
+def _state(tensor: Tensor) -> object:
+    """Changes when a tensor is written to, or joins the graph after reentrant checkpointing."""
+    return tensor._version, tensor.requires_grad
 
 
 def _tensors(arguments: Arguments) -> Iterator[Tensor]:

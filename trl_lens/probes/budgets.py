@@ -1,10 +1,10 @@
 """What the lens may spend: time, and memory for copies of the weights."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
+from time import perf_counter
 
 import psutil
 
@@ -55,11 +55,11 @@ class TimeBudget:
 
     @contextmanager
     def spending(self, job: Job) -> Iterator[None]:
-        started = time.perf_counter()
+        started = perf_counter()
         try:
             yield
         finally:
-            self._last_cost[job] = time.perf_counter() - started
+            self._last_cost[job] = perf_counter() - started
             self._spent[job] += self._last_cost[job]
 
 

@@ -30,6 +30,11 @@ def is_policy_trainer(trainer: Trainer) -> bool:
     return hasattr(trainer, _LOG_PROBABILITIES) and hasattr(trainer, "reward_funcs")
 
 
+def has_signal(rollout: Mapping[str, Any] | None) -> bool:
+    """A rollout whose rewards are all tied has a flat loss."""
+    return rollout is not None and "advantages" in rollout and bool(rollout["advantages"].any())
+
+
 def around_present_policy(
     trainer: Trainer, batch: Mapping[str, Any], loss: Callable[[], Tensor]
 ) -> dict[str, Tensor | None]:

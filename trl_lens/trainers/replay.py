@@ -25,7 +25,7 @@ def replay(trainer: Trainer, batch: Mapping[str, Any]) -> Iterator[Objective]:
 
     def loss(**replaced: Any) -> Tensor:
         inputs = copied(batch)
-        inputs.update(fresh | replaced)
+        inputs.update(fixed | replaced)
         with trainer.compute_loss_context_manager():
             return trainer.compute_loss(trainer.model, inputs)  # type: ignore[no-any-return]
 
@@ -33,8 +33,8 @@ def replay(trainer: Trainer, batch: Mapping[str, Any]) -> Iterator[Objective]:
         stack.enter_context(bookkeeping_aside(trainer))
         for module, attributes in (*_without_autocast(trainer), *_checkpointed(trainer.model)):
             stack.enter_context(patched(module, **attributes))
-        fresh: dict[str, Any] = {}
-        fresh = around_present_policy(trainer, batch, loss)
+        fixed = _reference_once(trainer, batch)
+        fixed |= around_present_policy(trainer, batch, loss)
         yield Objective(loss, lambda: terms_of(trainer, batch, loss))
 
 
@@ -64,6 +64,16 @@ def _containers_copied(value: Any, depth: int = _CONTAINER_DEPTH) -> Any:
 
 def _say_nothing(*_: object, **__: object) -> None:
     pass
+
+
+def _reference_once(trainer: Trainer, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """DPO's reference is the same at every point, and half of each evaluation's cost."""
+    if not hasattr(trainer, "loss_types") or getattr(trainer, "precompute_ref_logps", True):
+        return {}
+    reference = trainer.model if trainer.ref_model is None else trainer.ref_model
+    chosen, rejected = trainer.compute_ref_log_probs(reference, batch)
+    trainer.precompute_ref_logps = True  # Until the bookkeeping is put back.
+    return {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
 
 
 def _without_autocast(trainer: Trainer) -> Iterator[tuple[object, dict[str, object]]]:

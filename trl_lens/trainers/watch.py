@@ -15,7 +15,7 @@ from trl_lens.trainers import scale_out
 from trl_lens.trainers.batches import copied, count_tokens, shifts_labels
 from trl_lens.trainers.micro_batches import MicroBatches
 from trl_lens.trainers.patches import patched
-from trl_lens.trainers.policies import PolicyFigures, is_policy_trainer
+from trl_lens.trainers.policies import PolicyFigures, has_signal, is_policy_trainer
 from trl_lens.trainers.replay import replay
 
 
@@ -31,6 +31,7 @@ class TrainerWatch:
     ) -> None:
         self._trainer = trainer
         self._probe_batch = None if probe_batch is None else trainer._prepare_input(probe_batch)
+        self._follows_rollouts = probe_batch is None and is_policy_trainer(trainer)
         self._on_gradients, self._on_error = on_gradients, on_error
         self._shifted = shifts_labels(trainer.model)
         self._policy = PolicyFigures(trainer)
@@ -70,7 +71,7 @@ class TrainerWatch:
     def describe(self, loss: Tensor) -> Backward:
         trainer = self._trainer
         # Surfaces share the first batch, so that they compare. A rollout goes stale instead.
-        if self._probe_batch is None and not is_policy_trainer(trainer):
+        if self._probe_batch is None or (self._follows_rollouts and has_signal(self._batch)):
             self._probe_batch = self._batch
         tokens: dict[str, Any] = Counter()
         for counts in (*self._tokens, self._held.counts()):
@@ -79,7 +80,7 @@ class TrainerWatch:
         return Backward(
             loss=loss,
             replay=self._replay_of(self._batch),
-            probe_replay=self._replay_of(self._probe_batch or self._batch),
+            probe_replay=self._replay_of(self._probe_batch),
             tokens=tokens,
             policy=self._policy.of_step(),
             loss_scale=scales.loss,

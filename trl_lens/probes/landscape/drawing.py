@@ -127,6 +127,8 @@ class Easel:
                 "not the surface that training descends. The usual causes are a stop-gradient in "
                 "the loss and 16-bit weights."
             )
+        if (grid.values[grid.measured] == slope.loss).all():
+            caveats.append("The loss is the same at every point: this batch carries no signal.")
         if grid.error > _TRUSTED_ERROR:
             caveats.append(
                 f"Between the measured points it may be off by {grid.error:.0%} of its range: "

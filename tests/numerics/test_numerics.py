@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trl_lens.numerics import planes, ranges
+from trl_lens.numerics.sampling import sample_grid
+from trl_lens.numerics.sketches import WIDTH, fold, fold_all, sample
+from trl_lens.numerics.tensors import norms
+from trl_lens.numerics.thinning import ThinnedPath
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(5, 7)], [(WIDTH,)], [(576, 576)], [(8, 576)] * 40, [(3,), (4096, 2100)]]
+)
+def test_folds_keep_inner_products(shapes):
+    torch.manual_seed(0)
+    # A gradient is often of low rank, which a careless fold would get wrong.
+    first = [torch.randn(shape[-1]).expand(shape) + 0.1 * torch.randn(shape) for shape in shapes]
+    second = [tensor + torch.randn_like(tensor) for tensor in first]
+    a, b = (torch.cat([t.flatten() for t in tensors]).double() for tensors in (first, second))
+    folded = fold_all(first).sum(0) @ fold_all(second).sum(0)
+    tolerance = 1e-6 if len(a) <= WIDTH else 0.06
+    assert abs(folded - a @ b) <= tolerance * a.norm() * b.norm()
+
+
+def test_a_fold_of_sixteen_bits_is_summed_in_thirty_two():
+    tensor = torch.randn(300_000, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert torch.equal(fold(tensor), fold(tensor.float()))
+
+
+def test_a_sample_visits_every_column():
+    columns = torch.arange(768).expand(50_000, 768)
+    assert len(sample(columns).unique()) == 768
+
+
+def test_norms_keep_their_order_across_dtypes():
+    dtypes = (torch.float16, torch.float64, torch.float16, torch.float32)
+    tensors = [torch.full((4,), 4e4 + 32 * i, dtype=dtype) for i, dtype in enumerate(dtypes)]
+    assert norms(tensors).tolist() == [80_000, 80_064, 80_128, 80_192]
+
+
+@given(st.lists(st.floats(-1, 1), min_size=1, max_size=80), st.integers(0, 79), st.integers(0, 79))
+def test_thinning_keeps_the_ends_the_jump_and_what_it_is_told(moves, jump, pinned):
+    jump, pinned = jump % len(moves), pinned % len(moves)
+    moves[jump] = 1000.0
+    positions = np.cumsum([0, *moves])
+    path = ThinnedPath(most=8)
+    for step, position in enumerate(positions):
+        path.append(step, np.array([position]), keep={pinned})
+    assert len(path.steps) == min(8, len(positions))
+    assert {0, jump, jump + 1, pinned, len(moves)} <= set(path.steps)
+    assert [point[0] for point in path.points] == positions[path.steps].tolist()
+
+
+@pytest.mark.parametrize("points", [5, 200])
+def test_the_random_walk_baseline_is_that_of_a_real_one(points):
+    walk = np.random.default_rng(0).normal(size=(points, 5000)).cumsum(axis=0)
+    spread = np.linalg.svdvals(walk - walk.mean(axis=0)) ** 2
+    expected = spread[:2].sum() / spread.sum()
+    assert planes.random_walk_variance(points) == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("function", "worst"),
+    [
+        (lambda x, y: np.logaddexp(0, 3 * x - y) + 0.2 * y**2, 0.02),
+        (lambda x, y: np.log(1 + 4 * x**2 + y**2 + x * y), 0.02),
+        (lambda x, y: abs(x - 0.3) + y**2, 0.1),
+        (lambda x, y: x**2 + np.sin(40 * x) * np.sin(37 * y), 2),
+    ],
+    ids=["softplus", "saturating", "kink", "rough"],
+)
+def test_a_sampled_grid_is_within_its_stated_error(function, worst):
+    axis, calls = ranges.symmetric(1.0), []
+    grid = sample_grid(
+        lambda *at: calls.append(at) or function(*at), axis, axis, function(0, 0), 65
+    )
+    truth = function(grid.x, grid.y)
+    assert abs(grid.values - truth).max() / np.ptp(truth) <= min(grid.error, worst)
+    assert len(set(calls)) == len(calls) == grid.measured.sum() - 1 <= 64
+
+
+@pytest.mark.parametrize("scale", [0.02, 0.1, 3])
+@pytest.mark.parametrize("wall", [np.inf, 3])
+def test_a_range_finds_its_own_scale(scale, wall):
+    def change(length):
+        return (length / scale) ** 2 if length < wall * scale else np.nan
+
+    assert ranges.reach_for(change, wanted=1, guess=0.1) == pytest.approx(scale, rel=0.4)

@@ -1,0 +1,28 @@
+import pytest
+
+from trl_lens.probes import budgets
+from trl_lens.probes.budgets import Job, TimeBudget
+
+
+@pytest.mark.parametrize("routine", [0.0, 0.02])
+@pytest.mark.parametrize(("surface", "curvature"), [(1, 240), (60, 5), (20, 100)])
+def test_paced_jobs_stay_within_the_budget_and_none_starves(
+    routine, surface, curvature, monkeypatch
+):
+    """On a pretend clock that counts only the lens's time, with steps of one second."""
+    clock = [0.0]
+    monkeypatch.setattr(budgets, "perf_counter", lambda: clock[0])
+    budget = TimeBudget(0.05)
+    costs, ran = {Job.SURFACE: surface, Job.CURVATURE: curvature, Job.OBJECTIVES: 2}, set()
+    for step in range(1, 60_000):
+        before = clock[0]
+        for job, cost in costs.items():
+            if budget.allows(job):
+                with budget.spending(job):
+                    clock[0] += cost
+                ran.add(job)
+        clock[0] += routine
+        budget.count_step(1.0, clock[0] - before)
+        assert clock[0] <= 0.05 * step
+    assert ran == set(costs)
+    assert clock[0] > 0.03 * step

@@ -1,0 +1,54 @@
+import re
+
+import pytest
+
+from trl_lens.settings import Settings
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("plot_frequency", 0),
+        ("plot_frequency", True),
+        ("plot_frequency", 2.5),
+        ("sample_every", -1),
+        ("sample_every", None),
+        ("time_budget", 5),
+        ("time_budget", float("nan")),
+        ("snapshot_budget_gib", "lots"),
+        ("enable_3d", "perhaps"),
+        ("blocks", "transformer.h"),
+        ("save_path", __file__),
+        ("save_path", f"{__file__}/below"),
+    ],
+)
+def test_a_wrong_value_names_itself(name, value, monkeypatch):
+    with pytest.raises(ValueError, match=re.escape(f"{name}={value!r} is not valid")):
+        Settings.of(**{name: value})
+    if value is not True:
+        monkeypatch.setenv(f"TRL_LENS_{name.upper()}", str(value))
+        with pytest.raises(ValueError, match=f"TRL_LENS_{name.upper()}="):
+            Settings.of()
+
+
+def test_a_misspelt_name_gets_the_nearest(monkeypatch):
+    with pytest.raises(ValueError, match="'plot_freq'.*'plot_frequency'"):
+        Settings.of(plot_freq=1)
+    monkeypatch.setenv("TRL_LENS_SAMPLE_EVRY", "5")
+    with pytest.raises(ValueError, match="TRL_LENS_SAMPLE_EVRY.*TRL_LENS_SAMPLE_EVERY"):
+        Settings.of()
+
+
+def test_an_argument_wins_over_the_environment(monkeypatch, tmp_path):
+    for name, value in {
+        "PLOT_FREQUENCY": "7",
+        "SAMPLE_EVERY": " 3 ",
+        "ENABLE_3D": "No",
+        "TIME_BUDGET": "",
+        "SAVE_PATH": str(tmp_path),
+        "IMPORT_HOOK": "1",
+    }.items():
+        monkeypatch.setenv(f"TRL_LENS_{name}", value)
+    settings = Settings.of(plot_frequency=None)
+    assert (settings.plot_frequency, settings.sample_every, settings.enable_3d) == (None, 3, False)
+    assert (settings.time_budget, settings.save_path) == (0.05, tmp_path)

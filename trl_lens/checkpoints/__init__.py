@@ -1,0 +1,1 @@
+"""Surfaces from the checkpoints of runs that never had the lens."""

@@ -1,0 +1,78 @@
+"""Draws the plane of the checkpoints' path, with a TRL trainer's loss."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from trl_lens.anatomy.anatomy import Anatomy
+from trl_lens.checkpoints import loading
+from trl_lens.checkpoints.finding import Checkpoints
+from trl_lens.checkpoints.paths import check_adapters, read_path
+from trl_lens.probes.bench import bench_for
+from trl_lens.probes.budgets import CopyBudget
+from trl_lens.probes.landscape.drawing import Easel
+from trl_lens.probes.landscape.slope import check_slope
+from trl_lens.probes.probe import NotMeasuredError
+from trl_lens.probes.weights import Weights
+from trl_lens.schema.frames import Frame
+from trl_lens.settings import Settings
+from trl_lens.trainers.recipes import trainer_for
+from trl_lens.trainers.replay import replay
+
+# The two axes, and the checkpoint that is being read.
+_WORKING_COPIES = 3
+_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 32
+
+
+def draw(
+    runs: Mapping[str, Checkpoints],
+    examples: Sequence[dict[str, Any]],
+    base: str | None,
+    beta: float,
+) -> list[Frame]:
+    """The surface around the first run's last checkpoint, on `examples` as one batch."""
+    transformers.logging.disable_progress_bar()
+    check_adapters(runs)
+    step, last = max(next(iter(runs.values())).items())
+    full = loading.adapter_base(last) is None
+    start: dict[int, Path | str] = {0: base} if base and full else {}
+    if len(start) + sum(map(len, runs.values())) < 2:
+        raise ValueError(f"A path needs two points, and {last} is the only checkpoint.")
+    model = loading.load_model(last, base)
+    needs_reference = full and "chosen" in examples[0] and model.can_generate()  # type: ignore[operator]
+    if needs_reference and not base:
+        raise ValueError("DPO's loss needs the model that training started from: give --base.")
+    with tempfile.TemporaryDirectory() as scratch:
+        trainer = trainer_for(
+            model,
+            loading.load_tokenizer(last, base),
+            examples,
+            reference=loading.load_model(base) if base and needs_reference else None,
+            beta=beta,
+            output_dir=scratch,
+        )
+    if not full:
+        # DPO takes an adapter that it is given as the reference. This one was trained from none.
+        for name in set(model.peft_config) - {"default"}:  # type: ignore[arg-type]
+            model.delete_adapter(name)  # type: ignore[operator]
+    batch = trainer._prepare_input(trainer.data_collator(list(trainer.train_dataset)))
+    weights = Weights(Anatomy(model), loading.trainable(model))
+    copies = CopyBudget(Settings.of().snapshot_budget_gib, weights.size * weights.dtype.itemsize)
+    least = _LEAST_SNAPSHOTS + _WORKING_COPIES
+    if not (room := copies.claim(least, _MOST_SNAPSHOTS + _WORKING_COPIES)):
+        raise ValueError(f"{copies.shortage(least)}. Set TRL_LENS_SNAPSHOT_BUDGET_GIB.")
+    sources = {name: start | run for name, run in runs.items()}
+    path = read_path(sources, weights, room - _WORKING_COPIES)
+    try:
+        with (
+            torch.no_grad(),
+            bench_for(weights, partial(replay, trainer, batch), "surface") as bench,
+        ):
+            return Easel(bench, check_slope(bench), step).path_plane(path)
+    except NotMeasuredError as reason:
+        raise ValueError(str(reason)) from None

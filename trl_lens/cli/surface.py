@@ -1,0 +1,67 @@
+"""`trl-lens surface`: a loss surface from checkpoints."""
+
+import sys
+import time
+import uuid
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trl_lens.checkpoints.finding import find_checkpoints
+from trl_lens.cli.arguments import Json
+from trl_lens.cli.data_file import read_examples
+from trl_lens.extras import require
+from trl_lens.runs.codec import Start
+from trl_lens.schema.frames import Frame
+from trl_lens.schema.tables import EVENTS, FIDELITY
+
+
+def surface(
+    paths: Annotated[
+        list[Path],
+        typer.Argument(help="Folders with checkpoint-N folders under them. Runs share one plane."),
+    ],
+    data: Annotated[
+        Path, typer.Option(help="JSON Lines in one of TRL's formats, which also chooses the loss.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option(help="The run to write. By default, surface/ in the first folder."),
+    ] = None,
+    rows: Annotated[int, typer.Option(min=1, max=256, help="Examples in the batch.")] = 4,
+    base: Annotated[
+        str | None,
+        typer.Option(help="The model that training started from: step 0, and DPO's reference."),
+    ] = None,
+    beta: Annotated[float, typer.Option(min=0, help="DPO's beta.")] = 0.1,
+    as_json: Json = False,
+) -> None:
+    """Draw the loss surface and the path of runs that were trained without the lens."""
+    from trl_lens.runs import tabular
+    from trl_lens.sinks import sink_openers
+
+    runs = find_checkpoints(paths)
+    examples = read_examples(data)[:rows]
+    folder = output or paths[0] / "surface"
+    folder.mkdir(parents=True, exist_ok=True)
+    drawing = require("trl_lens.checkpoints.surface", extra="train", by="trl-lens surface")
+    frames: list[Frame] = drawing.draw(runs, examples, base, beta)
+    (fidelity,) = (frame for frame in frames if frame.table == FIDELITY.name)
+    step = int(fidelity.steps[0])
+    frames.append(EVENTS.at(step, kind="finished", detail="From checkpoints.", time=time.time()))
+    for open_sink in sink_openers(folder, Start(uuid.uuid4().hex, time.time_ns()), False).values():
+        sink = open_sink()
+        sink.write(frames)
+        sink.publish(step)
+        sink.close()
+    if as_json:
+        tabular.write_json(FIDELITY, {"": [fidelity]}, sys.stdout)
+        return
+    figures = {name: values.item() for name, values in fidelity.values.items()}
+    print(
+        f"Drew {', '.join(runs)} on a plane that holds {figures['variance_explained']:.0%} of the "
+        f"variance, to within {figures['error']:.1%} of the loss range.",
+        *fidelity.labels["caveat"],
+    )
+    print(f"Open {folder / 'report.html'}, or run: tensorboard --logdir {folder}")

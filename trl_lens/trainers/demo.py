@@ -1,0 +1,68 @@
+"""The fine-tune that `trl-lens demo` runs."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import peft
+import torch
+import transformers
+from tqdm.auto import tqdm
+
+from trl_lens.trainers.monitor import TrainingMonitor
+from trl_lens.trainers.recipes import trainer_for
+
+_TOKENS = 64
+_SURFACES = 3
+
+
+def python_documentation() -> list[dict[str, Any]]:
+    """Paragraphs of prose from the topics that `help()` shows, which every Python has."""
+    paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
+    return [{"text": text} for text in dict.fromkeys(paragraphs) if len(text) > 4 * _TOKENS]
+
+
+def fine_tune(name: str, examples: Sequence[dict[str, Any]], steps: int, folder: Path) -> None:
+    transformers.set_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
+    adapter = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", fan_in_fan_out=transposed
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        trainer = trainer_for(
+            peft.get_peft_model(model, adapter),
+            tokenizer,
+            examples,
+            output_dir=scratch,
+            max_steps=steps,
+            # A prompt must fit whole, with room for what follows it.
+            max_length=_TOKENS if "text" in examples[0] else 4 * _TOKENS,
+            # The probes replay one micro-batch, so small ones make them quick.
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            learning_rate=1e-3 if "chosen" not in examples[0] else 1e-4,
+            activation_checkpointing=False,
+            logging_steps=5,
+            save_strategy="no",
+        )
+        trainer.remove_callback(transformers.ProgressCallback)
+        trainer.add_callback(_Progress())
+        frequency = max(steps // _SURFACES, 1)
+        trainer.add_callback(
+            TrainingMonitor(save_path=folder, plot_frequency=frequency, sample_every=5)
+        )
+        trainer.train()
+
+
+class _Progress(transformers.ProgressCallback):  # type: ignore[misc]
+    """The Trainer's bar, with the loss on it in place of a line for each log."""
+
+    training_bar: "tqdm[Any] | None"
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if self.training_bar is not None and "loss" in logs:
+            self.training_bar.set_postfix(loss=logs["loss"])

@@ -1,0 +1,30 @@
+"""The TRL trainer that suits a model and some examples, for the commands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import datasets
+import torch
+import trl
+from torch import nn
+from transformers import Trainer
+
+
+def trainer_for(
+    model: nn.Module,
+    tokenizer: Any,
+    examples: Sequence[dict[str, Any]],
+    *,
+    reference: nn.Module | None = None,
+    beta: float = 0.1,
+    **config: Any,
+) -> Trainer:
+    """Pairs train a reward model, or a language model by DPO. Anything else trains by SFT."""
+    datasets.disable_progress_bars()
+    config = {"use_cpu": not torch.accelerator.is_available(), "bf16": False} | config
+    parts = {"processing_class": tokenizer, "train_dataset": datasets.Dataset.from_list(examples)}
+    if "chosen" not in examples[0]:
+        return trl.SFTTrainer(model, args=trl.SFTConfig(**config), **parts)
+    if not model.can_generate():  # type: ignore[operator]
+        return trl.RewardTrainer(model, args=trl.RewardConfig(**config), **parts)
+    return trl.DPOTrainer(model, reference, args=trl.DPOConfig(beta=beta, **config), **parts)
