@@ -103,11 +103,20 @@ class Lens:
         self._recorder.after_backward(partial(self._describe, loss, replay))
 
     def after_step(self) -> None:
-        """Call once a step, after the optimiser's."""
+        """Call once a step, after the optimiser's.
+
+        With `stop_on_critical`, this raises a `RuntimeError` at a critical finding.
+        """
         self._awaits_step = False
         if self._recorder:
             self._recorder.after_step()
             self._recorder.before_step()
+        if self._settings.stop_on_critical:
+            finding = self._recorder.rounds.critical if self._recorder else None
+            device = self._optimizer.param_groups[0]["params"][0].device
+            if scale_out.as_first_rank_says(finding is not None, device):
+                cause = f"{finding.rule}: {finding.message}" if finding else "see the first rank."
+                raise RuntimeError(f"trl-lens: stop_on_critical ends the run. {cause}")
 
     def _describe(self, loss: Losses | float, replay: Callable[[], Losses] | None) -> Backward:
         arguments = replay.args if isinstance(replay, partial) else ()

@@ -10,6 +10,7 @@ from trl_lens.probes.machine import machine_frame
 from trl_lens.probes.probe import Backward, Step
 from trl_lens.recorder.crew import Crew
 from trl_lens.recorder.outlet import Outlet
+from trl_lens.recorder.rounds import Rounds
 from trl_lens.recorder.setup import Setup
 from trl_lens.schema.tables import EVENTS, MACHINE, METRICS, SETTINGS, SURFACE
 from trl_lens.sinks import sink_openers
@@ -33,6 +34,7 @@ class Recorder:
         ).items():
             with self.outlet.containing(name):
                 self.outlet.add(open_sink())
+        self.rounds = Rounds(self.outlet)
         own = {f"lens.{name}": value for name, value in settings.model_dump().items()}
         described = {**setup.description, **own}
         self.outlet.write(
@@ -82,6 +84,8 @@ class Recorder:
                 with self._time.spending(Job.PUBLISHING):
                     self.outlet.publish()
         self._count_time(step)
+        with self._working():
+            self.rounds.examine()
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """Copy in the trainer's own figures."""
@@ -110,6 +114,7 @@ class Recorder:
             self.event("finished", f"The closing probes took {seconds:.1f} s.")
         finally:
             self._crew.close()
+            self.rounds.conclude()
             self.outlet.publish()
             self.outlet.close()
 

@@ -87,7 +87,9 @@ class Logdir:
                         self._note(path, file, str(error))
                     else:
                         file.step = event.step
-                        self._recordings[file.start.run_id].add(file.start, frames, folder)
+                        run = self._recordings[file.start.run_id]
+                        run.add(file.start, frames, folder)
+                        run.written_at = max(run.written_at, event.wall_time)
                 file.position = stream.tell()
 
     def _read_scalars(self, path: str, file: _File, size: int) -> None:

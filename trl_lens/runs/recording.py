@@ -21,6 +21,8 @@ class Recording:
         """The folder that each start wrote to, relative to the log directory."""
         self.version = 0
         """Grows whenever frames are added, so that it can key a cache."""
+        self.written_at = 0.0
+        """When the newest chunk was written, in seconds since 1970."""
         self._settled: dict[tuple[Start, str], list[Frame]] = defaultdict(list)
         self._new: dict[tuple[Start, str], list[Frame]] = defaultdict(list)
 

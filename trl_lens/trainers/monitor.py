@@ -12,6 +12,7 @@ from transformers.integrations.integration_utils import rewrite_logs
 from trl_lens.recorder.outlet import logger
 from trl_lens.recorder.recorder import Recorder
 from trl_lens.settings import Arguments, SettingError, Settings
+from trl_lens.trainers.checkpoints import CheckpointGuard
 from trl_lens.trainers.description import setup_of
 from trl_lens.trainers.starts import start_frames
 from trl_lens.trainers.watch import TrainerWatch
@@ -32,6 +33,8 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         snapshot_budget_gib: Host memory for copies of the weights.
         blocks: A pattern such as `transformer.h.{layer}`, if finding the blocks needs help.
         probe_batch: The collated batch on which surfaces are drawn. By default, the first.
+        stop_on_critical: End the run at a critical finding, without saving a checkpoint.
+        keep_text: Record the text of a batch that caused a spike or a NaN.
     """
 
     def __init__(self, **settings: Unpack[Arguments]) -> None:
@@ -44,6 +47,7 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         self._trainer: Trainer | None = None
         """A trainer that has begun, until its recorder is opened."""
         self._watch: TrainerWatch | None = None
+        self._guard: CheckpointGuard | None = None
         self._recorder: Recorder | None = None
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -54,6 +58,7 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         elif self is _first_monitor(trainer):
             batch = self._settings.probe_batch
             self._watch = TrainerWatch(trainer, batch, self._after_backward, self._end)
+            self._guard = CheckpointGuard(trainer, stop_on_critical=self._settings.stop_on_critical)
             self._trainer = trainer if state.is_world_process_zero else None
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -68,6 +73,10 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if self._recorder:
             self._recorder.after_step()
+        self._guard_checkpoint(control)
+
+    def on_epoch_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self._guard_checkpoint(control)
 
     def on_log(
         self, args: Any, state: TrainerState, control: Any, logs: Mapping[str, Any], **_: Any
@@ -112,9 +121,13 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         if loss is not None and self._watch and self._recorder:
             self._recorder.after_backward(partial(self._watch.describe, loss))
 
+    def _guard_checkpoint(self, control: Any) -> None:
+        if self._guard:
+            self._guard.check(control, self._recorder.rounds.critical if self._recorder else None)
+
     def _end(self, error: BaseException | None = None) -> None:
         watch, recorder = self._watch, self._recorder
-        self._trainer = self._watch = self._recorder = None
+        self._trainer = self._watch = self._guard = self._recorder = None
         if watch:
             watch.remove()
         if recorder:

@@ -19,6 +19,15 @@ def is_first_rank() -> bool:
     return ranks() == 1 or torch.distributed.get_rank() == 0
 
 
+def as_first_rank_says(flag: bool, device: torch.device) -> bool:
+    """The first rank's `flag`. Every rank must ask."""
+    if ranks() == 1:
+        return flag
+    shared = torch.tensor(int(flag), device=device)
+    torch.distributed.broadcast(shared, src=0)
+    return bool(shared)
+
+
 def why_unreadable(model: nn.Module) -> str | None:
     """Why the weights and gradients of `model`, as wrapped for training, cannot be read."""
     wrappers = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}

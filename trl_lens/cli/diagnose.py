@@ -1,0 +1,52 @@
+"""`trl-lens diagnose`: findings, trend and forecast, and a health check."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from trl_lens.cli.arguments import Json, RunName
+from trl_lens.cli.logs import any_runs
+from trl_lens.diagnosis import prose
+from trl_lens.diagnosis.doctor import Diagnosis
+from trl_lens.diagnosis.finding import Severity
+from trl_lens.diagnosis.review import review
+
+
+def diagnose(
+    path: Annotated[str, typer.Argument(help="A folder of runs, or a trainer_state.json.")],
+    run: RunName = None,
+    fail_on: Annotated[
+        Severity | None, typer.Option(help="Exit with status 1 at a finding this grave or graver.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Say what is wrong with each run, where, since when, and what to try."""
+    runs = any_runs(path)
+    if run is not None and run not in runs:
+        raise ValueError(f"There is no run {run!r} in {path}. The runs are: {', '.join(runs)}.")
+    diagnoses = {name: review(found) for name, found in runs.items() if run in (None, name)}
+    if as_json:
+        print(json.dumps({name: _as_data(found) for name, found in diagnoses.items()}, indent=2))
+    else:
+        print("\n\n".join(_as_text(name, found) for name, found in diagnoses.items()))
+    if fail_on and any(diagnosis.reaches(fail_on) for diagnosis in diagnoses.values()):
+        raise typer.Exit(1)
+
+
+def _as_data(diagnosis: Diagnosis) -> dict[str, object]:
+    return {
+        "step": diagnosis.step,
+        "findings": [asdict(f) | {"module": f.module or None} for f in diagnosis.findings],
+        "not_checked": diagnosis.not_checked,
+        "forecast": asdict(diagnosis.outlook),
+    }
+
+
+def _as_text(name: str, diagnosis: Diagnosis) -> str:
+    parts = [f"Run {prose.printable(name)}: {prose.verdict(diagnosis)}"]
+    parts += map(prose.paragraph, diagnosis.findings)
+    parts.append("\n".join(prose.outlook_lines(diagnosis.outlook)))
+    parts.append("\n".join(prose.not_checked_lines(diagnosis)))
+    return "\n\n".join(filter(None, parts))

@@ -1,0 +1,61 @@
+"""Remarks on the rate, the clipping and the warm-up. None of them is a fault."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from trl_lens.diagnosis.finding import Finding, NotCheckedError
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.rate_probes import groups_that_differ, readings
+from trl_lens.schema.tables import OPTIMIZER, POLICY, STEPS
+
+_LEAST_SAMPLES = 3
+_HARD_CLIP = 0.1
+_EARLY_RISE = 1.2
+
+
+def advice_for(history: History, findings: Mapping[str, Finding]) -> str:
+    remarks = []
+    for remark in (_on_the_rate, _on_clipping, _on_warm_up):
+        with suppress(NotCheckedError):
+            remarks.append(remark(history, findings))
+    return " ".join(filter(None, remarks))
+
+
+def _on_the_rate(history: History, findings: Mapping[str, Finding]) -> str:
+    for rule in ("lr-too-high", "lr-too-low"):
+        if rule in findings:
+            return findings[rule].fix
+    # Under a fault, or for a policy, the probe does not speak of the rate.
+    if findings or history.has(POLICY) or not -1 < readings(history, 1)[0].best <= 2:
+        return ""
+    return "The rate probe finds no reason to change the rate." + groups_that_differ(history)
+
+
+def _on_clipping(history: History, findings: Mapping[str, Finding]) -> str:
+    factors = history.series(OPTIMIZER, "clip_factor").values
+    usual = np.median(history.series(STEPS, "grad_norm").values)
+    if not np.isfinite(usual):
+        return ""
+    if "gradient-spike" in findings and history.number("max_grad_norm") == 0:
+        return f"Clipping is off: max_grad_norm={3 * usual:.1g} would have caught the spike."
+    if len(factors) >= _LEAST_SAMPLES and factors.max() < _HARD_CLIP:
+        return (
+            f"Every sampled step is clipped, to about {np.median(factors):.1%} of its norm, so large "
+            f"and small gradients count alike. To clip only outliers, set max_grad_norm={2 * usual:.1g}."
+        )
+    return ""
+
+
+def _on_warm_up(history: History, findings: Mapping[str, Finding]) -> str:
+    steps, losses = history.series(STEPS, "loss", opening=True)
+    _, rates = history.series(STEPS, "lr", opening=True)
+    starts_at_peak = steps[0] == 1 and rates[0] >= history.peak_rate
+    if history.has(POLICY) or not starts_at_peak or len(losses) < 4:
+        return ""
+    # Two steps running, so that one hard batch does not count.
+    risen = np.minimum(losses[1:-1], losses[2:]).max()
+    if not risen > _EARLY_RISE * losses[0] > 0:
+        return ""
+    return f"With no warm-up, the loss first rose from {losses[0]:.3g} to {risen:.3g}: try warmup_steps."

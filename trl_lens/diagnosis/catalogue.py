@@ -1,0 +1,68 @@
+"""Every rule. A cause stands above its symptoms, so that it is asked first."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+
+from trl_lens.diagnosis.finding import Finding
+from trl_lens.diagnosis.history import EVALUATIONS, History
+from trl_lens.schema import tables as t
+from trl_lens.schema.table import Table
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    judge: Callable[[History], Finding | None]
+    """Returns `None` for a healthy run, and raises `NotCheckedError` if it cannot tell."""
+    wakes_on: frozenset[str]
+    every: int
+    """The steps between looks, where one look at several steps does as well as one at each."""
+    causes: tuple[str, ...]
+    """The rules that would explain it. Once one of them has spoken, this one keeps quiet."""
+
+
+def _rule(name: str, *wakes_on: Table, every: int = 1, causes: tuple[str, ...] = ()) -> Rule:
+    judge = import_module(f"trl_lens.diagnosis.rules.{name.replace('-', '_')}").judge
+    return Rule(name, judge, frozenset(table.name for table in wakes_on), every, causes)
+
+
+_NO_SIGNAL = ("no-supervision", "rl-no-signal")
+_BROKEN = (*_NO_SIGNAL, "non-finite")
+_STILL = (*_BROKEN, "dpo-stuck", "not-in-optimizer", "no-gradient", "updates-rounded-away")
+_UNSETTLED = (*_BROKEN, "resume-jump", "lr-too-high")
+_POLICY_ADRIFT = (*_UNSETTLED, "kl-runaway", "dpo-likelihood-falling")
+_BLOWN_UP = (*_POLICY_ADRIFT, "anomalous-head", "activation-growth")
+_HELD_BACK = (*_STILL, "vanishing-gradient", "exploding-gradient", "objective-conflict")
+
+RULES = (
+    _rule("resume-jump", t.RESUMES),
+    _rule("no-supervision", t.STEPS),
+    _rule("non-finite", t.STEPS, causes=("no-supervision",)),
+    _rule("eos-unsupervised", t.SUPERVISION, every=5, causes=_NO_SIGNAL),
+    _rule("accumulation-scaling", t.ACCUMULATION),
+    _rule("not-in-optimizer", t.STEPS, every=5),
+    _rule("updates-rounded-away", t.UPDATES, causes=(*_BROKEN, "not-in-optimizer")),
+    _rule("entropy-collapse", t.POLICY, every=5, causes=("non-finite",)),
+    _rule("rl-no-signal", t.POLICY, causes=("entropy-collapse",)),
+    _rule("dpo-stuck", t.STEPS, every=5, causes=_STILL),
+    _rule("dead-block", t.STEPS, every=3, causes=(*_BROKEN, "lr-too-high", "activation-growth")),
+    _rule("no-gradient", t.STEPS, every=3, causes=(*_STILL, *_UNSETTLED, "dead-block")),
+    _rule("dpo-likelihood-falling", t.PREFERENCES, every=3, causes=_BROKEN),
+    _rule("kl-runaway", t.POLICY, every=3, causes=_BROKEN),
+    _rule("objective-conflict", t.OBJECTIVE_COSINES, causes=_BROKEN),
+    _rule("lr-too-high", t.STEPS, every=3, causes=(*_POLICY_ADRIFT, "activation-growth")),
+    _rule("activation-growth", t.RESIDUALS, causes=_UNSETTLED),
+    _rule("anomalous-head", t.HEADS, causes=(*_BLOWN_UP, "dead-block", "no-gradient")),
+    _rule("exploding-gradient", t.STEPS, every=3, causes=_BLOWN_UP),
+    _rule("vanishing-gradient", t.GRADIENTS, every=3, causes=(*_STILL, *_BLOWN_UP, "dead-block")),
+    _rule("gradient-spike", t.STEPS, every=3, causes=(*_BLOWN_UP, "exploding-gradient")),
+    _rule("expert-collapse", t.EXPERTS, causes=_UNSETTLED),
+    _rule("lr-too-low", t.RATE_PROBE, causes=(*_HELD_BACK, "lr-too-high")),
+    _rule("saddle", t.CURVATURE, causes=(*_HELD_BACK, "lr-too-low", "lr-too-high")),
+    _rule("plateau", t.STEPS, every=10, causes=(*_HELD_BACK, *_UNSETTLED, "lr-too-low", "saddle")),
+    _rule("overfitting", EVALUATIONS, causes=_UNSETTLED),
+    _rule("memory-growth", t.MACHINE, every=10),
+    _rule("throughput-drop", t.MACHINE, every=3),
+    _rule("stalled"),
+)

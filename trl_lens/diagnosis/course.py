@@ -1,0 +1,95 @@
+"""Where the loss, or a policy's reward, is heading."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trl_lens.diagnosis.curve import Points
+from trl_lens.diagnosis.finding import NotCheckedError
+from trl_lens.diagnosis.history import History
+from trl_lens.schema.frames import Floats
+from trl_lens.schema.tables import POLICY
+
+LEAST_POINTS = 20
+# A change counts if it is this many standard errors, and this share of the level.
+_SIGNIFICANT = 2.5
+_NOTICEABLE = 0.01
+
+
+@dataclass(frozen=True)
+class Line:
+    """A straight line through a stretch of a curve."""
+
+    level: float
+    change: float
+    """From the stretch's first point to its last."""
+    error: float
+    """The standard error of `change`, allowing for neighbours that err alike."""
+    scatter: float
+    likeness: float
+    """The correlation of neighbouring residuals."""
+
+    @property
+    def is_flat(self) -> bool:
+        return abs(self.change) <= max(_SIGNIFICANT * self.error, _NOTICEABLE * abs(self.level))
+
+
+def line_through(values: Floats) -> Line:
+    time = np.linspace(-0.5, 0.5, len(values))
+    level = float(values.mean())
+    change = float(time @ values / (time @ time))
+    residuals = values - level - change * time
+    squares = float(residuals @ residuals)
+    likeness = float(residuals[1:] @ residuals[:-1]) / squares if squares else 0.0
+    scatter = (squares / (len(values) - 2)) ** 0.5
+    alike = min(max(likeness, 0.0), 0.8)
+    error = scatter * ((1 + alike) / (1 - alike) / float(time @ time)) ** 0.5
+    return Line(level, change, error, scatter, likeness)
+
+
+@dataclass(frozen=True)
+class Course:
+    metric: str
+    sign: int
+    """1 for a loss and -1 for a reward."""
+    points: Points
+    """The metric times `sign`, so that lower is better."""
+
+    @property
+    def start(self) -> float:
+        return float(np.median(self.points.values[:3]))
+
+    @property
+    def late(self) -> Line:
+        """Through the second half."""
+        return line_through(self.points.values[len(self.points) // 2 :])
+
+    @property
+    def gain(self) -> float:
+        """How far the second half is below the start, as a share of the larger of the two."""
+        level = self.late.level
+        return (self.start - level) / max(abs(self.start), abs(level), 1e-30)
+
+    def flat_since(self) -> int | None:
+        """The first step of the longest stretch, of half the run or more, that is flat to the end."""
+        count = len(self.points)
+        flat = None
+        for first in np.linspace(count // 2, 0, 11).astype(int):
+            if not line_through(self.points.values[first:]).is_flat:
+                break
+            flat = round(self.points.steps[first])
+        return flat
+
+
+def metric_of(history: History) -> str:
+    """A policy's loss is about 0 by construction."""
+    return "reward" if history.has(POLICY) else "loss"
+
+
+def course_of(history: History) -> Course:
+    metric = metric_of(history)
+    points = history.curves[metric].points()
+    if len(points) < LEAST_POINTS:
+        raise NotCheckedError(f"It needs {LEAST_POINTS} records of the {metric}.")
+    sign = -1 if metric == "reward" else 1
+    return Course(metric, sign, Points(points.steps, points.travel, sign * points.values))

@@ -1,0 +1,94 @@
+"""Puts the rules to a run's history as it grows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trl_lens.diagnosis.catalogue import RULES, Rule
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.outlook import Outlook, outlook_of
+from trl_lens.schema.frames import Frame
+
+# Set-up faults show at once, so every rule looks at every one of the first steps.
+_CLOSELY_WATCHED_STEPS = 6
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    step: int
+    findings: list[Finding]
+    """The gravest first, and a cause ahead of what it may have caused."""
+    not_checked: dict[str, str]
+    """Why, by rule."""
+    outlook: Outlook
+
+    def reaches(self, severity: Severity) -> bool:
+        return any(finding.severity.rank >= severity.rank for finding in self.findings)
+
+
+class Doctor:
+    """Each rule speaks once, and again only if the matter has become graver."""
+
+    def __init__(self) -> None:
+        self.history = History()
+        self.findings: dict[str, Finding] = {}
+        self._rules = list(RULES)
+        self._not_checked = {rule.name: "The run is too short." for rule in RULES}
+        self._looked_at = dict.fromkeys(self._not_checked, 0)
+        self._first_step: int | None = None
+
+    def take(self, frames: Iterable[Frame]) -> None:
+        for frame in frames:
+            for index in range(len(frame.steps)):
+                self.history.add(frame, index)
+
+    def examine(self, *, closing: bool = False) -> list[Finding]:
+        """Ask the rules that are due, or all if the run is `closing`, and return what is new."""
+        fresh, self.history.fresh = self.history.fresh, set()
+        step = self.history.step
+        self._first_step = self._first_step or step
+        early = step < self._first_step + _CLOSELY_WATCHED_STEPS
+        found = []
+        with np.errstate(all="ignore"):
+            for rule in self._rules:
+                waited = early or step - self._looked_at[rule.name] >= rule.every
+                due = (rule.every == 1 or waited) and not fresh.isdisjoint(rule.wakes_on)
+                if (closing or due) and (finding := self._ask(rule)):
+                    found.append(finding)
+        return found
+
+    def diagnosis(self) -> Diagnosis:
+        findings = [self.findings[rule.name] for rule in RULES if rule.name in self.findings]
+        findings.sort(key=lambda finding: -finding.severity.rank)
+        return Diagnosis(self.history.step, findings, dict(self._not_checked), self.outlook())
+
+    def outlook(self) -> Outlook:
+        with np.errstate(all="ignore"):
+            return outlook_of(self.history, self.findings)
+
+    def _ask(self, rule: Rule) -> Finding | None:
+        self._looked_at[rule.name] = self.history.step
+        said = [self.findings[name] for name in (rule.name, *rule.causes) if name in self.findings]
+        # A remark explains nothing, and a symptom that is graver than its cause is still news.
+        covered = max(
+            (f.severity.rank for f in said if f.rule == rule.name or f.severity != Severity.INFO),
+            default=-1,
+        )
+        try:
+            finding = rule.judge(self.history)
+        except NotCheckedError as reason:
+            if rule.name in self._not_checked:
+                self._not_checked[rule.name] = str(reason)
+            return None
+        except Exception as error:
+            # One rule's failure must not silence the others.
+            self._rules = [other for other in self._rules if other is not rule]
+            self._not_checked[rule.name] = f"Stopped by {type(error).__name__}: {error}."
+            return None
+        self._not_checked.pop(rule.name, None)
+        if finding is None or finding.severity.rank <= covered:
+            return None
+        self.findings[rule.name] = replace(finding, rule=rule.name)
+        return self.findings[rule.name]

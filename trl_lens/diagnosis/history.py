@@ -1,0 +1,168 @@
+"""All that a rule may look at: the recent records, the first ones, and a few running baselines."""
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trl_lens.diagnosis.curve import Curve
+from trl_lens.diagnosis.finding import NotCheckedError
+from trl_lens.diagnosis.layout import LAYERS, Layout
+from trl_lens.diagnosis.window import LENGTH, Window
+from trl_lens.schema import tables
+from trl_lens.schema.frames import Floats, Frame, is_missing
+from trl_lens.schema.table import Kind, Table
+
+EVALUATIONS = Table("evaluation loss", loss=Kind.NUMBER)
+"""Derived from `metrics` for the rules, and never stored."""
+
+_CURVES = {
+    tables.STEPS.name: ("loss",),
+    tables.POLICY.name: ("reward",),
+    tables.MACHINE.name: ("host_memory_gib", "device_memory_gib"),
+}
+# Their text differs from row to row, so they are kept as rows and not as windows.
+_LISTED = (tables.INCIDENTS.name, tables.EVENTS.name, tables.CURVATURE.name)
+_UNUSED = {
+    table.name
+    for table in (
+        *(tables.SURFACE, tables.PATH, tables.FIDELITY, tables.NOISE, tables.TOWERS),
+        *(tables.FINDINGS, tables.FORECAST, tables.NOT_MEASURED, tables.SCALARS),
+    )
+}
+READ_TABLES = [table for name, table in tables.TABLES.items() if name not in _UNUSED]
+
+
+class Series(NamedTuple):
+    steps: NDArray[np.int64]
+    values: Floats
+
+
+@dataclass
+class Evaluation:
+    step: int = 0
+    loss: float = math.inf
+
+
+class History:
+    """Its size does not depend on the length of the run. What is absent is `NotCheckedError`."""
+
+    def __init__(self) -> None:
+        self.step = 0
+        self.settings: dict[str, str] = {}
+        self.curves: dict[str, Curve] = defaultdict(Curve)
+        """The whole run's course, by column."""
+        self.travel = 0.0
+        """The sum of the learning rates so far."""
+        self.peak_rate = 0.0
+        self.best = Evaluation()
+        self.silent_seconds: float | None = None
+        """How long ago the last record was written. Only a reader knows."""
+        self.fresh: set[str] = set()
+        """The tables that have grown since this was last emptied."""
+        self._windows: dict[str, Window] = {}
+        self._rows: dict[str, deque[dict[str, Any]]] = defaultdict(lambda: deque(maxlen=LENGTH))
+        self._layout: Layout | None = None
+        self._evaluated = ""
+
+    def add(self, frame: Frame, index: int = 0) -> None:
+        """Take in one of the frame's steps. Steps must come in order."""
+        name, step = frame.table, int(frame.steps[index])
+        if name in _UNUSED:
+            return
+        self.fresh.add(name)
+        if name == tables.SETTINGS.name:
+            self.settings.update(zip(frame.labels["name"], frame.labels["value"], strict=True))
+        elif name == tables.PARAMETERS.name:
+            self._layout = Layout(frame)
+        elif name == tables.METRICS.name:
+            self._add_metrics(frame, index)
+        elif name in _LISTED:
+            labels = {column: entries[0] for column, entries in frame.labels.items()}
+            values = {column: float(cells[index, 0]) for column, cells in frame.values.items()}
+            self._rows[name].append(defaultdict(str, step=step, **labels, **values))
+        else:
+            if name not in self._windows or not self._windows[name].takes(frame):
+                self._windows[name] = Window(frame)
+            self._windows[name].add(frame, index)
+        if name == tables.STEPS.name:
+            self._add_rate(step, float(frame.column("lr")[index, 0]))
+        elif name == tables.GRADIENTS.name and self._layout and self._layout.layers:
+            norms = self._layout.by_layer(frame.column("grad_norm")[index])
+            self.add(LAYERS.at(step, layer=self._layout.layers, grad_norm=norms))
+        for column in _CURVES.get(name, ()):
+            self.curves[column].add(step, self.travel, float(frame.column(column)[index, 0]))
+
+    def has(self, table: Table) -> bool:
+        return table.name in self._windows
+
+    def recent(self, table: Table, count: int = LENGTH) -> Frame:
+        """The table's last `count` steps, or as many as there are."""
+        return self._window(table).last(count)
+
+    def opening(self, table: Table) -> Frame:
+        """The table's first ten steps, or as many as there are."""
+        return self._window(table).opening()
+
+    def series(self, table: Table, column: str, *, opening: bool = False) -> Series:
+        """The values of a table that has one row a step, where they were measured."""
+        frame = self.opening(table) if opening else self.recent(table)
+        values = frame.column(column)[:, 0]
+        measured = ~is_missing(values)
+        if not measured.any():
+            raise NotCheckedError(f"The run has no record of {table.name}.{column}.")
+        return Series(frame.steps[measured], values[measured])
+
+    def rows(self, table: Table) -> deque[dict[str, Any]]:
+        """The last incidents, events or curvatures. A column without a value is `""`."""
+        return self._rows[table.name]
+
+    @property
+    def layout(self) -> Layout:
+        if self._layout is None:
+            raise NotCheckedError("The run has no record of its parameters.")
+        return self._layout
+
+    def number(self, setting: str) -> float | None:
+        try:
+            return float(self.settings[setting])
+        except (KeyError, ValueError):
+            return None
+
+    @property
+    def rate_setting(self) -> str:
+        """What the user calls the learning rate."""
+        return "lr" if "lr" in self.settings else "learning_rate"
+
+    @property
+    def has_gone_on_from_a_checkpoint(self) -> bool:
+        """Whether the run's beginning is unknown here."""
+        if not self.has(tables.RESUMES) or not self.has(tables.STEPS):
+            return False
+        return bool(self.opening(tables.STEPS).steps[0] > self.recent(tables.RESUMES).steps[0])
+
+    def _window(self, table: Table) -> Window:
+        if table.name not in self._windows:
+            raise NotCheckedError(f"The run has no record of {table.name}.")
+        return self._windows[table.name]
+
+    def _add_rate(self, step: int, rate: float) -> None:
+        if math.isfinite(rate):
+            # A plain log has a record only every few steps.
+            self.travel += rate * (step - self.step if self.step else 1)
+            self.peak_rate = max(self.peak_rate, rate)
+        self.step = step
+
+    def _add_metrics(self, frame: Frame, index: int) -> None:
+        """Of several evaluation sets, the first is followed."""
+        step = int(frame.steps[index])
+        for name, value in zip(frame.labels["name"], frame.column("value")[index], strict=True):
+            is_loss = name.startswith("eval/") and name.endswith("loss") and "aux" not in name
+            if is_loss and self._evaluated in ("", name) and math.isfinite(value):
+                self._evaluated = name
+                self.add(EVALUATIONS.at(step, loss=value))
+                if value < self.best.loss:
+                    self.best = Evaluation(step, float(value))

@@ -1,0 +1,42 @@
+"""The trainable parameters, and the order of the layers that they make up."""
+
+import os
+
+import numpy as np
+
+from trl_lens.schema.frames import Floats, Frame, is_missing
+from trl_lens.schema.table import Kind, Table
+
+LAYERS = Table("gradients by layer", layer=Kind.TEXT, grad_norm=Kind.NUMBER)
+"""Derived from `gradients` for the rules, and never stored."""
+
+
+class Layout:
+    """A layer is a block. In a model without blocks, it is a module that holds parameters."""
+
+    def __init__(self, parameters: Frame) -> None:
+        labels = parameters.labels
+        self.names = np.array(labels["parameter"])
+        self.blocks = np.array(labels["block"])
+        self.kinds = np.array(labels["kind"])
+        self.sizes = parameters.column("size")[-1]
+        owners = [name.rpartition(".")[0] for name in labels["parameter"]]
+        layer_of = labels["block"] if any(labels["block"]) else owners
+        towers = dict(zip(layer_of, labels["tower"], strict=True))
+        self.layers = tuple(layer for layer in towers if layer)
+        """From the input to the loss."""
+        self.towers = np.array([towers[layer] for layer in self.layers])
+        number = {layer: index for index, layer in enumerate(self.layers)}
+        self.layer_numbers = np.array([number.get(layer, len(number)) for layer in layer_of])
+        """For each parameter. One outside every layer has the number after the last."""
+
+    def by_layer(self, norms: Floats) -> Floats:
+        """Each layer's norm, from each parameter's. A gradient that is absent counts as zero."""
+        squares = np.square(np.where(is_missing(norms), 0, norms), dtype=np.float64)
+        return np.sqrt(np.bincount(self.layer_numbers, squares, len(self.layers) + 1)[:-1])
+
+
+def common_module(parameters: list[str]) -> str:
+    """The innermost module that holds all of `parameters`."""
+    paths = [name.split(".")[:-1] for name in parameters]
+    return ".".join(os.path.commonprefix(paths))

@@ -1,0 +1,167 @@
+"""Runs that the lens did not record: a `trainer_state.json`, or ordinary TensorBoard scalars."""
+
+import json
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import fsspec
+import numpy as np
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+
+from trl_lens.runs import event_file
+from trl_lens.runs.codec import Start
+from trl_lens.runs.recording import Recording
+from trl_lens.schema import tables
+from trl_lens.schema.frames import MISSING, Frame
+
+Scalars = dict[str, dict[int, float]]
+"""Values by name and step."""
+
+_STATE_FILE = "trainer_state.json"
+
+# The names that each column goes by, without a "train" before or after.
+_COLUMNS = {
+    tables.STEPS: {
+        "loss": ("loss",),
+        "lr": ("learning_rate", "lr"),
+        "grad_norm": ("grad_norm", "gradient_norm"),
+    },
+    tables.POLICY: {
+        "reward": ("reward",),
+        "kl": ("kl",),
+        "entropy": ("entropy",),
+        "tied_share": ("frac_reward_zero_std",),
+    },
+    tables.PREFERENCES: {
+        "chosen_reward": ("rewards/chosen",),
+        "margin": ("rewards/margins",),
+        "chosen_logp": ("logps/chosen",),
+    },
+}
+_EVALUATION_PREFIXES = ("eval_", "eval/", "val_", "val/", "validation/")
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    step: NonNegativeInt
+
+
+class _State(BaseModel):
+    log_history: list[_Entry]
+    max_steps: NonNegativeInt = 0
+
+
+def read_plain_logs(path: str | os.PathLike[str]) -> dict[str, Recording]:
+    """A state file; or a folder's scalars by sub-folder; or else its newest state files."""
+    filesystem, root = fsspec.url_to_fs(os.fspath(path))
+    if filesystem.isfile(root) and not _is_event_file(root):
+        return {".": _from_state(filesystem, root)}
+    files = sorted(filesystem.find(root))
+    top = root if filesystem.isdir(root) else posixpath.dirname(root)
+    found: dict[str, Recording] = {}
+    scalars: dict[str, Scalars] = defaultdict(lambda: defaultdict(dict))
+    for file in filter(_is_event_file, files):
+        folder = posixpath.relpath(posixpath.dirname(file), top)
+        with filesystem.open(file, "rb") as stream:
+            for event in event_file.read_events(stream, filesystem.size(file), lambda _: None):
+                for tag, number in event_file.scalars_in(event):
+                    scalars[folder][tag][event.step] = number
+    for folder, own in scalars.items():
+        if (recording := _recording(own)).frames(tables.STEPS):
+            found[folder] = recording
+    states = [] if found else [f for f in files if posixpath.basename(f) == _STATE_FILE]
+    newest = {_run_folder(file): file for file in sorted(states, key=_checkpoint_number)}
+    for folder, file in sorted(newest.items()):
+        name = posixpath.relpath(folder, top)
+        found["." if name == ".." else name] = _from_state(filesystem, file)
+    return found
+
+
+def _is_event_file(path: str) -> bool:
+    return "tfevents" in posixpath.basename(path)
+
+
+def _checkpoint_number(file: str) -> float:
+    """The state in the run's own folder is written last."""
+    name, _, number = posixpath.basename(posixpath.dirname(file)).partition("-")
+    return int(number) if name == "checkpoint" and number.isdecimal() else np.inf
+
+
+def _run_folder(file: str) -> str:
+    folder = posixpath.dirname(file)
+    return folder if _checkpoint_number(file) == np.inf else posixpath.dirname(folder)
+
+
+def _from_state(filesystem: Any, file: str) -> Recording:
+    try:
+        state = _State.model_validate(json.loads(filesystem.cat_file(file)))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"])) or "its top level"
+        raise ValueError(f"{file} is not a {_STATE_FILE}: at {place}: {problem['msg']}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file} is not valid JSON: {error}.") from None
+    scalars: Scalars = defaultdict(dict)
+    for entry in state.log_history:
+        for name, value in (entry.model_extra or {}).items():
+            if _is_read(name) and value is not None:
+                try:
+                    scalars[name][entry.step] = float(value)
+                except (TypeError, ValueError):
+                    raise ValueError(
+                        f"In {file}, {name} at step {entry.step} is {value!r}, not a number."
+                    ) from None
+    if not scalars.get("loss"):
+        raise ValueError(f"{file} has no logged loss. Set logging_steps below the run's length.")
+    return _recording(scalars, state.max_steps)
+
+
+def _is_read(name: str) -> bool:
+    known = (alias for table in _COLUMNS.values() for names in table.values() for alias in names)
+    return name in known or _is_evaluation(name)
+
+
+def _is_evaluation(name: str) -> bool:
+    return name.startswith(_EVALUATION_PREFIXES) and name.endswith("loss")
+
+
+def _recording(scalars: Scalars, max_steps: int = 0) -> Recording:
+    named: Scalars = {}
+    # The shortest first, since the Trainer's train/train_loss is a summary and not train/loss.
+    for tag in sorted(scalars, key=len):
+        named.setdefault(_plain_name(tag), scalars[tag])
+    frames = [tables.SETTINGS.at(0, name="max_steps", value=max_steps)] * bool(max_steps)
+    frames += _frames(named)
+    evaluations = next((named[name] for name in filter(_is_evaluation, named)), {})
+    frames += [
+        tables.METRICS.at(s, name="eval/loss", value=v) for s, v in sorted(evaluations.items())
+    ]
+    recording = Recording()
+    recording.add(Start("", 0), frames)
+    return recording
+
+
+def _plain_name(tag: str) -> str:
+    name = tag.lower()
+    if name in ("loss/val", "loss/validation", "loss/eval"):
+        return "eval/loss"
+    return name.removeprefix("train/").removeprefix("train_").removesuffix("/train")
+
+
+def _frames(named: Mapping[str, Mapping[int, float]]) -> Iterator[Frame]:
+    for table, columns in _COLUMNS.items():
+        series = {
+            column: next((named[name] for name in names if name in named), {})
+            for column, names in columns.items()
+        }
+        # A table needs its first column: supervised trainers log an entropy too.
+        if steps := sorted(next(iter(series.values()))):
+            values = {
+                column: np.array([[by_step.get(step, MISSING)] for step in steps])
+                for column, by_step in series.items()
+            }
+            yield Frame(table.name, np.array(steps, dtype=np.int64), 1, {}, values)

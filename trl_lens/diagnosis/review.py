@@ -1,0 +1,41 @@
+"""Diagnoses a run afterwards, by passing its records to the doctor as training did."""
+
+import heapq
+import time
+from collections.abc import Iterator
+from itertools import groupby
+
+from trl_lens.diagnosis.doctor import Diagnosis, Doctor
+from trl_lens.diagnosis.history import READ_TABLES
+from trl_lens.runs.recording import Recording
+from trl_lens.schema import tables
+from trl_lens.schema.frames import Frame
+from trl_lens.schema.table import Table
+
+# Within a step: what names the parameters, then the rate, which sets the clock for the rest.
+_FIRST = (tables.PARAMETERS, tables.STEPS)
+
+
+def review(
+    recording: Recording, *, until: int | None = None, now: float | None = None
+) -> Diagnosis:
+    """`until` judges the run as it stood after that step. `now` is in seconds since 1970."""
+    doctor = Doctor()
+    ordered = [*_FIRST, *(table for table in READ_TABLES if table not in _FIRST)]
+    records = heapq.merge(*(_records(recording, t, until) for t in ordered), key=lambda r: r[0])
+    for _, of_step in groupby(records, key=lambda record: record[0]):
+        for _, frame, index in of_step:
+            doctor.history.add(frame, index)
+        doctor.examine()
+    if until is None and recording.written_at:
+        doctor.history.silent_seconds = (now or time.time()) - recording.written_at
+    doctor.examine(closing=True)
+    return doctor.diagnosis()
+
+
+def _records(
+    recording: Recording, table: Table, until: int | None
+) -> Iterator[tuple[int, Frame, int]]:
+    for frame in recording.frames(table, last=until):
+        for index, step in enumerate(frame.steps.tolist()):
+            yield step, frame, index

@@ -1,0 +1,97 @@
+"""An attention head that has gone its own way.
+
+Pretrained models have heads that are sharp, loud or nearly idle, so a head is held against its own
+past wherever it has one.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from trl_lens.diagnosis.finding import Finding, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.stretches import onset
+from trl_lens.schema.frames import Floats, Frame
+from trl_lens.schema.tables import HEADS
+
+_PAST_SAMPLES = 5
+# Past this, a softmax is one-hot and passes no gradient.
+_SATURATED_LOGIT = 50.0
+_LOGIT_GROWTH = 8.0
+# While no other head's logits pass this, the model is untrained, and its heads should be alike.
+_UNTRAINED_LOGIT = 10.0
+_COLLAPSED_NATS, _SHARE_OF_ENTROPY = 0.1, 0.1
+# Against the median head of its block. GPT-2's heads differ 500 times in their queries' gradients.
+_DEAD, _LOUD_FROM_THE_START = 1e-5, 300.0
+_LOUDER_THAN_BEFORE = 20.0
+
+_TAME = "Lower the learning rate or lengthen the warm-up; normalise queries and keys, or cap the logits."
+
+
+@dataclass(frozen=True)
+class _Symptom:
+    shown: np.typing.NDArray[np.bool_]
+    """By sampled step and head."""
+    figures: Floats
+    name: str
+    message: str
+    fix: str
+
+
+def judge(history: History) -> Finding | None:
+    frame = history.recent(HEADS, _PAST_SAMPLES + 1)
+    for symptom in _symptoms(frame):
+        if not len(rows := np.flatnonzero(symptom.shown[-1])):
+            continue
+        # The first, since a head's output disturbs those after it.
+        row, figures = rows[0], symptom.figures
+        past = f", and was {np.median(figures[:-1, row]):.3g}" if len(figures) > 1 else ""
+        others = f" {len(rows) - 1} later heads show it too." if len(rows) > 1 else ""
+        return Finding(
+            Severity.WARNING,
+            onset(frame.steps, symptom.shown[:, row]),
+            symptom.message,
+            f"Its {symptom.name} is {figures[-1, row]:.3g}{past}. The median head has "
+            f"{np.nanmedian(figures[-1]):.3g}.{others}",
+            symptom.fix,
+            frame.labels["block"][row],
+            int(frame.labels["head"][row]),
+        )
+    return None
+
+
+def _symptoms(frame: Frame) -> Iterator[_Symptom]:
+    logits, entropies, norms = map(frame.column, ("max_logit", "entropy", "grad_norm"))
+    has_past = len(frame.steps) > 1
+    saturated = np.isfinite(logits) & (logits > _SATURATED_LOGIT)
+    if has_past:
+        usual = np.median(np.abs(logits[:-1]), axis=0)
+        grown = saturated & (logits > _LOGIT_GROWTH * usual)
+        yield _Symptom(grown, logits, "largest logit", "A head's logits have shot up.", _TAME)
+        limit = np.minimum(_COLLAPSED_NATS, _SHARE_OF_ENTROPY * entropies[:-1].min(axis=0))
+        collapsed = (entropies < limit) & (limit == _COLLAPSED_NATS)
+        message = "A head's attention has collapsed onto single tokens."
+        yield _Symptom(collapsed, entropies, "entropy", message, _TAME)
+    elif frame.rows > 1 and np.sort(logits[0])[-2] < _UNTRAINED_LOGIT:
+        message = "A head's logits are far above every other head's."
+        yield _Symptom(saturated, logits, "largest logit", message, "Check how it is initialised.")
+    relative = norms / _median_of_block(frame, norms)
+    fix = "Look for a head mask, or for zeros in its slice of the output projection."
+    yield _Symptom(relative < _DEAD, norms, "gradient's norm", "A head is dead.", fix)
+    before = np.maximum(np.median(relative[:-1], axis=0), 1) if has_past else np.inf
+    loud = np.isfinite(relative) & (
+        relative > np.minimum(_LOUDER_THAN_BEFORE * before, _LOUD_FROM_THE_START)
+    )
+    fix = "Check its slice of the output projection, and lower the learning rate or max_grad_norm."
+    yield _Symptom(loud, norms, "gradient's norm", "A head's gradient is running away.", fix)
+
+
+def _median_of_block(frame: Frame, norms: Floats) -> Floats:
+    """For each head, over the heads of its own attention, which are neighbours in the table."""
+    starts = [row for row, head in enumerate(frame.labels["head"]) if head == "0"]
+    parts = np.split(norms, starts[1:], axis=1)
+    medians = np.stack(
+        [np.sort(part, axis=1)[:, (part.shape[1] - 1) // 2] for part in parts], axis=1
+    )
+    return np.repeat(medians, [part.shape[1] for part in parts], axis=1)

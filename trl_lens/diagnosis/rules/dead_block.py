@@ -1,0 +1,47 @@
+"""A block or a branch that adds nothing to the residual stream."""
+
+import numpy as np
+
+from trl_lens.diagnosis.finding import Finding, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.stretches import onset, streak
+from trl_lens.schema.tables import GRADIENTS, RESIDUALS
+
+# Layer scale starts a branch at 1e-6 of the stream, and is alive. Even fp32 rounds this away.
+_NOTHING = 1e-8
+# A branch that starts at zero by design writes nothing, and yet it has a gradient and wakes up.
+_STEPS_WITHOUT_GRADIENT = 3
+_SAMPLES_WITHOUT_WAKING = 3
+
+
+def judge(history: History) -> Finding | None:
+    ratios = history.recent(RESIDUALS, 1).column("write_ratio")[0]
+    for row in np.flatnonzero(ratios < _NOTHING):
+        frame = history.recent(RESIDUALS)
+        block, branch = frame.labels["block"][row], frame.labels["branch"][row]
+        silent = frame.column("write_ratio")[:, row] < _NOTHING
+        if streak(silent) >= _SAMPLES_WITHOUT_WAKING or _cannot_wake(history, block, branch):
+            return Finding(
+                Severity.WARNING,
+                onset(frame.steps, silent),
+                f"{'The block' if branch == 'block' else f'Its {branch} branch'} writes nothing to "
+                "the residual stream.",
+                f"Its write_ratio is {ratios[row]:.2g}, where the median branch has "
+                f"{np.nanmedian(ratios):.2g}.",
+                "Look for a gate, a mask or a dropout of 1 that zeroes it, for activations that are "
+                "all off, or for weights that were loaded as zeros.",
+                block,
+            )
+    return None
+
+
+def _cannot_wake(history: History, block: str, branch: str) -> bool:
+    if not history.has(GRADIENTS):
+        return False
+    layout = history.layout
+    members = layout.blocks == block
+    if branch != "block":
+        members &= layout.kinds == ("mlp" if branch == "mlp" else "attention")
+    norms = history.recent(GRADIENTS, _STEPS_WITHOUT_GRADIENT).column("grad_norm")
+    enough = len(norms) == _STEPS_WITHOUT_GRADIENT and members.any()
+    return bool(enough and not (norms[:, members] > 0).any())

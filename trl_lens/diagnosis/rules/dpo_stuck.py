@@ -1,0 +1,58 @@
+"""A preference loss that cannot leave its starting value."""
+
+import numpy as np
+
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.schema.tables import GRADIENTS, MEMBERSHIP, PREFERENCES, STEPS, SUPERVISION
+
+_LEAST_STEPS = 4
+_MOST_PAIRS = 0.9
+# Until the rates add up to this, no weight need have moved enough to change a probability.
+_LEAST_TRAVEL = 3e-6
+
+
+def judge(history: History) -> Finding | None:
+    if history.has(SUPERVISION) and "pairs" in history.recent(SUPERVISION, 1).values:
+        steps, pairs = history.series(SUPERVISION, "pairs")
+        same = history.series(SUPERVISION, "identical_pairs").values
+        if len(steps) >= _LEAST_STEPS and same.sum() >= _MOST_PAIRS * pairs.sum():
+            return _finding(
+                history,
+                "The chosen and the rejected side of each pair are the same tokens.",
+                f"{same.sum():.0f} of {pairs.sum():.0f} pairs are identical as the model gets them.",
+                "Raise max_length so that truncation leaves the part where they differ, and check "
+                "the dataset's chosen and rejected columns.",
+            )
+        if not history.has(PREFERENCES):
+            return None
+    steps, margins = history.series(PREFERENCES, "margin")
+    if margins.any():
+        return None
+    evidence = f"rewards/margins was exactly 0 in all of {len(steps)} records."
+    if history.number("beta") == 0:
+        fix = "Set beta above 0. The default is 0.1."
+        return _finding(history, "With beta=0 the loss is a constant.", evidence, fix)
+    rate = float(history.series(STEPS, "lr").values[-1])
+    if len(steps) < _LEAST_STEPS or history.travel - rate < _LEAST_TRAVEL:
+        raise NotCheckedError("The weights have hardly moved yet.")
+    if history.has(MEMBERSHIP) and not _has_gradients(history):
+        return None  # That is for no-gradient to say.
+    return _finding(
+        history,
+        "The policy never differs from its reference"
+        + (", though it is being updated: they share weights." if history.has(GRADIENTS) else "."),
+        evidence,
+        "Pass ref_model=None so that the trainer makes its own, or a copy.deepcopy of the model. "
+        "Check too that beta is above 0.",
+    )
+
+
+def _has_gradients(history: History) -> bool:
+    return bool(np.any(history.recent(STEPS, 1).column("grad_norm") > 0))
+
+
+def _finding(history: History, message: str, evidence: str, fix: str) -> Finding:
+    steps, losses = history.series(STEPS, "loss")
+    evidence += f" The loss is {losses[-1]:.4f}."
+    return Finding(Severity.CRITICAL, int(steps[0]), message, evidence, fix)

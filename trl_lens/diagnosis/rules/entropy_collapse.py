@@ -1,0 +1,41 @@
+"""A policy that has stopped exploring. Entropy falls in every run, so that alone is no fault."""
+
+import numpy as np
+
+from trl_lens.diagnosis.course import LEAST_POINTS, line_through
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.stretches import onset
+from trl_lens.schema.tables import POLICY
+
+_RECORDS = 5
+_SHARE_OF_START = 0.1
+_MOSTLY_TIED = 0.8
+
+
+def judge(history: History) -> Finding | None:
+    steps, entropies = history.series(POLICY, "entropy")
+    if len(steps) <= _RECORDS:
+        raise NotCheckedError(f"It needs more than {_RECORDS} records of the entropy.")
+    start = history.series(POLICY, "entropy", opening=True).values[:3].max()
+    now = float(np.median(entropies[-_RECORDS:]))
+    # A step whose completions were all masked logs an entropy of exactly 0.
+    if not 0 < now < _SHARE_OF_START * start:
+        return None
+    tied = history.series(POLICY, "tied_share").values[-_RECORDS:].mean()
+    rewards = history.series(POLICY, "reward").values[-LEAST_POINTS:]
+    if tied >= _MOSTLY_TIED:
+        cost = f"{tied:.0%} of the groups now have equal rewards."
+    elif len(rewards) == LEAST_POINTS and (
+        (line := line_through(rewards)).is_flat or line.change < 0
+    ):
+        cost = f"The reward has stopped rising, at {line.level:.3g}."
+    else:
+        return None
+    return Finding(
+        Severity.WARNING,
+        onset(steps, entropies < 2 * _SHARE_OF_START * start),
+        "The policy has stopped exploring.",
+        f"Its entropy fell from {start:.3g} to {now:.3g} nats. {cost}",
+        "Lower learning_rate, or raise temperature, beta or epsilon_high.",
+    )

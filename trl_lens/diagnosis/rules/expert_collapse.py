@@ -1,0 +1,39 @@
+"""A router that sends its tokens to only a few experts."""
+
+import numpy as np
+
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.schema.tables import EXPERTS, MACHINE
+
+# With fewer tokens for each expert, some go without by chance.
+_TOKENS_AN_EXPERT = 20
+_MOST_SAMPLES = 10
+# Narrow data leaves some of a pretrained model's experts idle, but not half of them.
+_STARVED_SHARE_OF_FAIR = 0.02
+_SHARE_OF_EXPERTS = 0.5
+
+
+def judge(history: History) -> Finding | None:
+    blocks = np.array(history.recent(EXPERTS, 1).labels["block"])
+    tokens = float(np.median(history.series(MACHINE, "tokens").values))
+    for block in dict.fromkeys(blocks.tolist()):
+        count = int((blocks == block).sum())
+        samples = min(int(np.ceil(_TOKENS_AN_EXPERT * count / tokens)), _MOST_SAMPLES)
+        frame = history.recent(EXPERTS, samples)
+        if len(frame.steps) < samples:
+            raise NotCheckedError("Too few tokens have been sampled for this many experts.")
+        shares = frame.column("token_share")[:, blocks == block].mean(axis=0)
+        starved = int((shares < _STARVED_SHARE_OF_FAIR / count).sum())
+        if starved >= _SHARE_OF_EXPERTS * count:
+            return Finding(
+                Severity.WARNING,
+                int(frame.steps[0]),
+                "The router leaves most experts without tokens.",
+                f"{starved} of {count} experts get next to none, and expert {shares.argmax()} gets "
+                f"{shares.max():.0%}.",
+                "Raise router_aux_loss_coef, with output_router_logits=True so that it applies, "
+                "and lower the router's learning rate.",
+                block,
+            )
+    return None

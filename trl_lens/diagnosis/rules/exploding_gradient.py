@@ -1,0 +1,69 @@
+"""A gradient that has risen and stays high, or that grows on its way toward the input."""
+
+import numpy as np
+
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.layout import LAYERS
+from trl_lens.diagnosis.origins import last_affected, origin_of_rise
+from trl_lens.diagnosis.stretches import onset
+from trl_lens.schema.tables import STEPS
+
+# Fewer high steps in a row are a spike.
+_STEPS = 4
+_RISE = 10.0
+# A first block's gradient is often ten times the last's, and in pretrained models more.
+_ACROSS_DEPTH = 100.0
+
+
+def judge(history: History) -> Finding | None:
+    steps, norms = history.series(STEPS, "grad_norm")
+    if len(steps) < _STEPS:
+        raise NotCheckedError(f"It needs {_STEPS} steps.")
+    if not np.isfinite(norms[-_STEPS:]).all():
+        return None
+    past = norms[:-_STEPS]
+    past = past[np.isfinite(past) & (past > 0)]
+    if len(past) >= _STEPS:
+        # A run that has converged and then stirs is only back where it began.
+        first = history.series(STEPS, "grad_norm", opening=True).values[:_STEPS]
+        usual = float(np.median(past))
+        limit = max(_RISE * usual, np.sqrt(_RISE) * np.median(np.nan_to_num(first, posinf=0)))
+        if norms[-_STEPS:].min() > limit:
+            since = onset(steps, norms > np.sqrt(_RISE) * usual)
+            return _finding(
+                history,
+                since,
+                "The gradient has risen sharply and stays high.",
+                f"Its norm is {np.median(norms[-_STEPS:]):.3g}, and was about {usual:.3g}.",
+                origin_of_rise(history, int(steps[-_STEPS]), history.step),
+            )
+    return _across_depth(history) if history.has(LAYERS) else None
+
+
+def _across_depth(history: History) -> Finding | None:
+    frame, towers = history.recent(LAYERS, _STEPS), history.layout.towers
+    for tower in dict.fromkeys(towers):
+        rows = np.flatnonzero(towers == tower)
+        norms = frame.column("grad_norm")[:, rows]
+        growth = (norms / norms[:, -1:]).min(axis=0)
+        # The first layer must show it: one loud layer in the middle passes nothing on.
+        if len(norms) == _STEPS and np.isfinite(growth).all() and growth[0] > _ACROSS_DEPTH:
+            row = last_affected(np.minimum(growth, growth[0]))
+            return _finding(
+                history,
+                int(frame.steps[0]),
+                "The gradient grows sharply on its way toward the input.",
+                f"Its norm is {norms[-1, -1]:.3g} in the last layer, {norms[-1, row]:.3g} in this "
+                f"one and {norms[-1, 0]:.3g} in the first.",
+                frame.labels["layer"][rows[row]],
+            )
+    return None
+
+
+def _finding(history: History, step: int, message: str, evidence: str, module: str) -> Finding:
+    fix = (
+        f"Check the scale of the weights and the norms where it starts. Lower {history.rate_setting}, "
+        "and keep max_grad_norm on."
+    )
+    return Finding(Severity.WARNING, step, message, evidence, fix, module)

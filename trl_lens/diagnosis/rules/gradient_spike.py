@@ -1,0 +1,41 @@
+"""A step or two whose gradient is far above the others'."""
+
+import numpy as np
+
+from trl_lens.diagnosis.batches import which_batch
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.origins import origin_of_rise
+from trl_lens.diagnosis.spikes import is_spike, usual_norm
+from trl_lens.schema.tables import INCIDENTS, STEPS
+
+# It is a spike once it has come down again. More steps than this are an explosion.
+_LOOK_BACK = 6
+
+
+def judge(history: History) -> Finding | None:
+    steps, series = history.series(STEPS, "grad_norm")
+    norms = series.tolist()
+    if usual_norm(norms) is None:
+        raise NotCheckedError("It needs more steps to know the usual norm.")
+    # Once most examples are learnt, an ordinary one stands out. That is no spike.
+    first = history.series(STEPS, "grad_norm", opening=True).values
+    floor = np.median(np.nan_to_num(first, posinf=0))
+    for index in range(max(0, len(norms) - _LOOK_BACK - 1), len(norms) - 1):
+        norm, step = norms[index], int(steps[index])
+        if not (floor < norm < np.inf and is_spike(norm, norms[:index])):
+            continue
+        usual = usual_norm(norms[:index]) or 0.0
+        if not min(norms[index + 1 :]) < np.sqrt(norm * usual):
+            continue
+        incident = next((row for row in history.rows(INCIDENTS) if row["step"] == step), {})
+        return Finding(
+            Severity.WARNING,
+            step,
+            f"One step's gradient was {norm / usual:.0f} times the usual.",
+            f"Its norm was {norm:.3g}, against about {usual:.3g}." + which_batch(incident),
+            "Look at that batch; keep_text=True records its text. Keep max_grad_norm on, and if "
+            f"spikes recur on sound data, lower {history.rate_setting} or adam_beta2.",
+            origin_of_rise(history, step, step),
+        )
+    return None

@@ -1,0 +1,59 @@
+"""Memory that grows steadily, and the step at which it will run out."""
+
+import numpy as np
+
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.schema.frames import Floats, is_missing
+from trl_lens.schema.tables import CAPACITY, MACHINE
+
+# Caches, allocators and the lens's own snapshots fill up early or in jumps. A leak raises the floor
+# of every part of a stretch by about as much.
+_PARTS, _LEAST_RECORDS = 6, 48
+_EVEN = 0.5
+_LEAST_GIB = 0.2
+
+_FIXES = {
+    "host": "Look for tensors, outputs or completions that are kept from step to step, in a "
+    "callback or a dataset's cache; dataloader_num_workers multiplies such a leak.",
+    "device": "Look for a loss or an output that is kept without .detach() or .item().",
+}
+
+
+def judge(history: History) -> Finding | None:
+    frame = history.recent(MACHINE)
+    if len(frame.steps) < _LEAST_RECORDS:
+        raise NotCheckedError(f"It needs {_LEAST_RECORDS} steps.")
+    for place in _FIXES:
+        column = f"{place}_memory_gib"
+        whole, recent = history.curves[column].points(), frame.column(column)[-_LEAST_RECORDS:, 0]
+        if is_missing(recent).any():
+            continue
+        # A fast leak shows in the last steps, and a slow one only over the run.
+        late = whole[len(whole) // 4 :]
+        last_steps = frame.steps[-_LEAST_RECORDS:].astype(float)
+        for steps, sizes in ((last_steps, recent), (late.steps, late.values)):
+            if len(steps) >= _LEAST_RECORDS and (rate := _steady_rate(steps, sizes)):
+                return _finding(history, place, round(steps[0]), rate, float(recent[-1]))
+    return None
+
+
+def _steady_rate(steps: Floats, sizes: Floats) -> float | None:
+    """In GiB a step."""
+    floors = np.array([part.min() for part in np.array_split(sizes, _PARTS)])
+    rises = np.diff(floors)
+    if rises.sum() < _LEAST_GIB or rises.min() < _EVEN * rises.mean():
+        return None
+    return float(rises.mean() * _PARTS / (steps[-1] - steps[0]))
+
+
+def _finding(history: History, place: str, since: int, rate: float, size: float) -> Finding:
+    capacity = float(history.series(CAPACITY, f"{place}_memory_gib").values[-1])
+    return Finding(
+        Severity.WARNING,
+        since,
+        f"The {place}'s memory grows steadily, and would run out near step "
+        f"{history.step + max(capacity - size, 0) / rate:.0f}.",
+        f"It gains {rate * 1024:.3g} MiB a step, and is at {size:.3g} of {capacity:.3g} GiB.",
+        _FIXES[place],
+    )

@@ -1,0 +1,112 @@
+"""Weights that are meant to learn, and that no gradient reaches."""
+
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.layout import Layout, common_module
+from trl_lens.diagnosis.stretches import onset
+from trl_lens.schema.frames import is_missing
+from trl_lens.schema.tables import GRADIENTS, MEMBERSHIP, POLICY, STEPS
+
+Mask = NDArray[np.bool_]
+
+# Behind a weight that starts at zero, as lora_A is, the gradient comes after the first update.
+_STEPS_FROM_THE_START = 4
+_STEPS_LATER = 7
+# Parts that a model carries and that a task or a batch may not use.
+_OPTIONAL = re.compile(r"expert|cross_?attn|cross_?attention|pooler|mask_token|masked_spec|bias$")
+
+
+def judge(history: History) -> Finding | None:
+    if finding := _frozen(history):
+        return finding
+    frame = history.recent(GRADIENTS)
+    if len(frame.steps) < _STEPS_FROM_THE_START:
+        raise NotCheckedError(f"It needs {_STEPS_FROM_THE_START} steps.")
+    norms = frame.column("grad_norm")
+    if (norms[-1] > 0).all():
+        return None
+    without = (norms == 0) | is_missing(norms)
+    # A step with nothing to learn from says nothing about the way back from the loss.
+    telling = ~without.all(axis=1)
+    if not history.has(POLICY):
+        telling |= history.recent(STEPS, len(norms)).column("loss")[:, 0] != 0
+    steps, without = frame.steps[telling], without[telling]
+    if len(steps) < _STEPS_FROM_THE_START:
+        return None
+    cut = without.all(axis=0)
+    if len(steps) > _STEPS_LATER:
+        # One that comes and goes, as with mixed kinds of batches, is not cut.
+        cut |= without[-_STEPS_LATER:].all(axis=0) & (np.diff(without[1:], axis=0).sum(axis=0) <= 2)
+    if not cut.any():
+        return None
+    layout = history.layout
+    needed = cut & ~_may_be_unused(layout, cut)
+    shown = needed if needed.any() else cut & is_missing(norms[-1])
+    if not shown.any():
+        return None
+    names = layout.names[shown].tolist()
+    severity = Severity.WARNING if needed.any() else Severity.INFO
+    return Finding(
+        Severity.CRITICAL if cut.all() else severity,
+        onset(steps, without[:, shown].all(axis=1)),
+        "No gradient reaches trainable weights."
+        + ("" if needed.any() else " The task may simply not use them."),
+        f"{len(names)} of {len(cut)} trainable tensors have had "
+        f"{'no gradient' if is_missing(norms[-1, shown]).all() else 'a gradient of exactly 0'}; "
+        f"the last of them is {names[-1]}.",
+        "Look for a detach() or no_grad() after this module. With gradient checkpointing, set "
+        "gradient_checkpointing_kwargs={'use_reentrant': False}. If they are meant to stay, set "
+        "requires_grad=False.",
+        _nearest_the_loss(layout, cut, shown),
+    )
+
+
+def _frozen(history: History) -> Finding | None:
+    members = history.recent(MEMBERSHIP, 1)
+    trainable, new = (members.column(column)[0] == 1 for column in ("trainable", "new_head"))
+    step = int(members.steps[0])
+    if not trainable.any():
+        return Finding(
+            Severity.CRITICAL,
+            step,
+            "Nothing in the model is trainable.",
+            f"All {members.rows} parameters have requires_grad=False.",
+            "Load an adapter with PeftModel.from_pretrained(..., is_trainable=True).",
+        )
+    if not new.any() or trainable[new].any():
+        return None
+    names = np.array(members.labels["parameter"])[new].tolist()
+    return Finding(
+        Severity.WARNING,
+        step,
+        "The task's head is new, and it is frozen at its random start.",
+        f"It was not in the checkpoint, and 0 of its {len(names)} tensors are trainable.",
+        f"Set the adapter's task_type to the task, such as SEQ_CLS, or its "
+        f"modules_to_save=[{names[-1].partition('.')[0]!r}].",
+        common_module(names),
+    )
+
+
+def _may_be_unused(layout: Layout, cut: Mask) -> Mask:
+    unused: Mask = np.array([bool(_OPTIONAL.search(name)) for name in layout.names])
+    unused |= layout.kinds == "norm"
+    # A model may take its features from below the top of a tower, as LLaVA does.
+    for tower in dict.fromkeys(layout.towers[layout.towers != layout.towers[-1:]]):
+        numbers = np.flatnonzero(layout.towers == tower)
+        reached = [n for n in numbers if not cut[layout.layer_numbers == n].all()]
+        if reached:
+            unused |= np.isin(layout.layer_numbers, numbers[numbers > reached[-1]])
+    return unused
+
+
+def _nearest_the_loss(layout: Layout, cut: Mask, shown: Mask) -> str:
+    blocks = [block for block in layout.blocks[shown].tolist() if block]
+    if not blocks:
+        return common_module(layout.names[shown].tolist()[-1:])
+    inside = layout.blocks == blocks[-1]
+    return blocks[-1] if cut[inside].all() else common_module(layout.names[shown & inside].tolist())

@@ -1,0 +1,55 @@
+"""Batches in which no token has a label."""
+
+import math
+
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.stretches import onset, streak
+from trl_lens.schema.tables import MACHINE, POLICY, STEPS
+
+# An empty batch now and then costs only its step. Three running, or half of the last ten, is a fault.
+_IN_A_ROW = 3
+_RECENT, _MOST_OF_RECENT = 10, 5
+
+_FIX = (
+    "Raise max_length so that truncation leaves the answer. With assistant_only_loss or "
+    "completion_only_loss, check that the template marks the answer; else check the collator."
+)
+
+
+def judge(history: History) -> Finding | None:
+    if history.has(POLICY):
+        raise NotCheckedError("A policy has no labels: rl-no-signal covers it.")
+    if not history.has(MACHINE):
+        return _from_the_log(history)
+    steps, counts = history.series(MACHINE, "supervised_tokens")
+    if counts[-1]:
+        return None
+    empty = counts == 0
+    loss = float(history.recent(STEPS, 1).column("loss")[0, 0])
+    is_total = streak(empty) >= _IN_A_ROW or not math.isfinite(loss)
+    if not is_total and empty[-_RECENT:].sum() < _MOST_OF_RECENT:
+        return None
+    never_had_any = bool(empty.all())
+    return Finding(
+        Severity.CRITICAL if never_had_any or not math.isfinite(loss) else Severity.WARNING,
+        onset(steps, empty) if is_total else int(steps[-_RECENT:][empty[-_RECENT:]][0]),
+        "Every label is masked, so there is nothing to learn from.",
+        f"{empty[-_RECENT:].sum()} of the last {len(empty[-_RECENT:])} steps had 0 supervised "
+        f"tokens. The loss is {loss:.3g}.",
+        _FIX,
+    )
+
+
+def _from_the_log(history: History) -> Finding | None:
+    steps, losses = history.series(STEPS, "loss", opening=True)
+    _, norms = history.series(STEPS, "grad_norm", opening=True)
+    if len(steps) < _IN_A_ROW or losses.any() or norms.any():
+        return None
+    return Finding(
+        Severity.CRITICAL,
+        int(steps[0]),
+        "The loss and its gradient have been exactly 0 from the start, as when every label is masked.",
+        f"Both are 0 in the first {len(steps)} records.",
+        _FIX,
+    )

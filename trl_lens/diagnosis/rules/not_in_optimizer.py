@@ -1,0 +1,46 @@
+"""Trainable parameters that the optimiser does not know of."""
+
+import numpy as np
+
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.layout import common_module
+from trl_lens.schema.tables import GRADIENTS, MEMBERSHIP, STEPS, UPDATES
+
+
+def judge(history: History) -> Finding | None:
+    members = history.recent(MEMBERSHIP, 1)
+    trainable, held = (members.column(c)[0] == 1 for c in ("trainable", "in_optimizer"))
+    if not (trainable & ~held).any():
+        return None
+    names = history.layout.names
+    outside = np.isin(names, np.array(members.labels["parameter"])[trainable & ~held])
+    has_gradient = (history.recent(GRADIENTS).column("grad_norm") > 0).any(axis=0)
+    if not (outside & has_gradient).any():
+        return None
+    # A loop of one's own may have a second optimiser, or one that works on copies.
+    if "trainer" not in history.settings:
+        outside &= _stood_still(history)
+        if not (outside & has_gradient).any():
+            return None
+    missed = names[outside].tolist()
+    everything = not (trainable & held).any()
+    return Finding(
+        Severity.CRITICAL if everything else Severity.WARNING,
+        int(members.steps[0]),
+        "Parameters get gradients and are never updated, because the optimiser does not hold them.",
+        f"{len(missed)} of {len(names)} trainable tensors are in none of its param_groups. "
+        f"The first is {missed[0]}.",
+        "Build the optimiser after adding the adapter, resizing or unfreezing, or call "
+        "optimizer.add_param_group. If they are meant to stay, set requires_grad=False.",
+        common_module(missed),
+    )
+
+
+def _stood_still(history: History) -> np.typing.NDArray[np.bool_]:
+    updates = history.recent(UPDATES, 1)
+    step = int(updates.steps[0])
+    rate = history.recent(STEPS).between(step, step).column("lr")
+    if updates.rows != len(history.layout.names) or not (rate > 0).any():
+        raise NotCheckedError("No step with a rate above 0 has been sampled since.")
+    return updates.column("changed_share")[0] == 0

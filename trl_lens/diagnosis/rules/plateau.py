@@ -1,0 +1,36 @@
+"""A run that has long stopped improving, and has gained next to nothing."""
+
+from trl_lens.diagnosis.course import course_of
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.rules.overfitting import best_so_far
+
+_LEAST_STEPS = 50
+# A long run may idle for a while before it takes off.
+_SHARE_OF_RUN = 0.25
+# One that has gained more and then levels off has converged, as far as its loss can tell.
+_LITTLE_GAIN = 0.05
+
+
+def judge(history: History) -> Finding | None:
+    course = course_of(history)
+    if history.has_gone_on_from_a_checkpoint:
+        raise NotCheckedError("The run began before this start: trl-lens diagnose sees all of it.")
+    needed = max(_LEAST_STEPS, _SHARE_OF_RUN * (history.number("max_steps") or 0))
+    if history.step < needed:
+        raise NotCheckedError(f"It needs {needed:.0f} steps.")
+    late = course.late
+    # With much noise, a fall that matters would not show.
+    is_clear = late.error < _LITTLE_GAIN * abs(late.level)
+    since = course.flat_since() if abs(course.gain) < _LITTLE_GAIN and is_clear else None
+    if since is None or history.step - since < needed:
+        return None
+    return Finding(
+        Severity.WARNING,
+        since,
+        f"The {course.metric} has stopped improving, close to where it began.",
+        f"It began at {course.sign * course.start:.4g} and has stayed near "
+        f"{course.sign * late.level:.4g} for {history.step - since} steps.{best_so_far(history)}",
+        "Check that the labels follow from the inputs, and that the model can fit one batch. Then "
+        f"try another {history.rate_setting}, or more trainable weights.",
+    )

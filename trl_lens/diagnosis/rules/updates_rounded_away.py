@@ -1,0 +1,68 @@
+"""16-bit weights whose updates are smaller than their last digit."""
+
+import numpy as np
+
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.layout import common_module
+from trl_lens.schema.frames import Floats
+from trl_lens.schema.tables import GRADIENTS, MEMBERSHIP, STEPS, UPDATES
+
+# Half of the gap between neighbouring numbers, as a share of the number, on average.
+_HALF_GAP = {"bfloat16": 2**-8.5, "float16": 2**-11.5}
+_LEAST_CHANGED_SHARE = 0.1
+# Both ends of a schedule round away by design, so only steps near its peak are judged.
+_SHARE_OF_PEAK = 0.5
+# They move each weight by about the rate, and round to the nearest.
+_PREDICTABLE = ("Adam", "AdamW")
+
+
+def judge(history: History) -> Finding | None:
+    members = history.recent(MEMBERSHIP, 1).labels
+    if _HALF_GAP.keys().isdisjoint(members["dtype"]):
+        return None
+    layout = history.layout
+    dtype_of = dict(zip(members["parameter"], members["dtype"], strict=True))
+    gaps = np.array([_HALF_GAP.get(dtype_of.get(name, ""), 0) for name in layout.names])
+    # An embedding's rows move only when their tokens occur.
+    judged = (gaps > 0) & (layout.kinds != "embedding")
+    judged &= history.recent(GRADIENTS, 1).column("grad_norm")[0] > 0
+    if not judged.any():
+        return None
+    shares, wording = _changed_shares(history, gaps)
+    stuck = judged & (shares < _LEAST_CHANGED_SHARE)
+    whole = np.average(shares[judged], weights=layout.sizes[judged])
+    scales = judged & (layout.kinds == "norm") & np.char.endswith(layout.names, "weight")
+    if whole < _LEAST_CHANGED_SHARE:
+        what, share = "most weights", whole
+    elif scales.any() and shares[scales].mean() < _LEAST_CHANGED_SHARE:
+        what, share, stuck = "the norms' weights", shares[scales].mean(), stuck & scales
+    else:
+        return None
+    names = layout.names[stuck].tolist()
+    return Finding(
+        Severity.WARNING,
+        int(history.recent(UPDATES, 1).steps[0]),
+        f"The updates of {what} are too small for {dtype_of[names[0]]}, and round away.",
+        f"{wording} {share:.1%} of their elements. {len(names)} of {judged.sum()} 16-bit tensors "
+        f"are affected; the first is {names[0]}.",
+        "Load the model with dtype=torch.float32 and set bf16=True for mixed precision, or train "
+        "an adapter, or use an optimiser with stochastic rounding.",
+        common_module(names),
+    )
+
+
+def _changed_shares(history: History, gaps: Floats) -> tuple[Floats, str]:
+    """As measured; or during the warm-up, as they will be at its end."""
+    updates = history.recent(UPDATES, 1)
+    step = int(updates.steps[0])
+    rate = history.recent(STEPS).between(step, step).column("lr")
+    peak = max(history.peak_rate, history.number(history.rate_setting) or 0)
+    if (rate >= _SHARE_OF_PEAK * peak).any() and peak:
+        return updates.column("changed_share")[0], f"A step at a rate of {rate.item():.3g} changed"
+    if history.settings.get("optimizer") not in _PREDICTABLE or not peak:
+        raise NotCheckedError("No step near the peak rate has been sampled.")
+    typical = updates.column("weight_norm")[0] / np.sqrt(history.layout.sizes)
+    # The share of a bell curve's values that are small enough for one rate to move them.
+    shares = np.minimum(np.sqrt(2 / np.pi) * peak / gaps / typical, 1)
+    return shares, f"At the peak rate of {peak:.3g}, a step would change about"

@@ -1,0 +1,20 @@
+"""How long something has held."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def streak(holds: NDArray[np.bool_]) -> int:
+    """How many of the last entries are true in a row."""
+    failures = np.flatnonzero(~holds)
+    return len(holds) - (int(failures[-1]) + 1 if len(failures) else 0)
+
+
+def onset(steps: NDArray[np.int64], holds: NDArray[np.bool_]) -> int:
+    """The step since which it has held without a break, or the last step if it does not hold."""
+    return int(steps[-max(streak(holds), 1)])
+
+
+def lasted(steps: NDArray[np.int64], holds: NDArray[np.bool_]) -> int:
+    """For how many steps it has held, counting those between records."""
+    return int(steps[-1]) - onset(steps, holds) + 1 if holds[-1] else 0

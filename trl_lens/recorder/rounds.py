@@ -1,0 +1,58 @@
+"""Diagnosis during training."""
+
+from collections.abc import Sequence
+
+from trl_lens.diagnosis.doctor import Doctor
+from trl_lens.diagnosis.finding import Finding, Severity
+from trl_lens.recorder.outlet import Outlet
+from trl_lens.schema.frames import Frame
+from trl_lens.sinks import console
+
+# The forecast is renewed each time that the run has grown by this share, and by this many steps.
+_GROWTH, _LEAST_STEPS = 0.05, 10
+
+
+class Rounds:
+    """A sink that shows the doctor every frame, and writes what it finds to the other sinks."""
+
+    name = "findings"
+
+    def __init__(self, outlet: Outlet) -> None:
+        self.doctor = Doctor()
+        self.critical: Finding | None = None
+        """The first critical finding."""
+        self._outlet = outlet
+        self._forecast_at = outlet.step
+        outlet.add(self)
+
+    def write(self, frames: Sequence[Frame]) -> None:
+        self.doctor.take(frames)
+
+    def publish(self, step: int) -> None:
+        """Nothing to do: findings go out as they are made."""
+
+    def close(self) -> None:
+        """Nothing to do: `conclude` comes earlier, while the other sinks are open."""
+
+    def examine(self) -> None:
+        with self._outlet.containing(self.name):
+            self._report(self.doctor.examine())
+            step = self.doctor.history.step
+            if step - self._forecast_at >= max(_LEAST_STEPS, _GROWTH * self._forecast_at):
+                self._forecast_at = step
+                self._outlet.write([self.doctor.outlook().frame(step)])
+
+    def conclude(self) -> None:
+        with self._outlet.containing(self.name):
+            self._report(self.doctor.examine(closing=True))
+            diagnosis = self.doctor.diagnosis()
+            if diagnosis.step and diagnosis.step != self._forecast_at:
+                self._outlet.write([diagnosis.outlook.frame(diagnosis.step)])
+            console.summarise(diagnosis)
+
+    def _report(self, findings: list[Finding]) -> None:
+        self._outlet.write(finding.frame() for finding in findings)
+        critical = (finding for finding in findings if finding.severity == Severity.CRITICAL)
+        self.critical = self.critical or next(critical, None)
+        for finding in findings:
+            console.announce(finding)
