@@ -1,6 +1,6 @@
 """The trainable parameters, and the order of the layers that they make up."""
 
-import os
+from itertools import takewhile
 
 import numpy as np
 
@@ -39,4 +39,5 @@ class Layout:
 def common_module(parameters: list[str]) -> str:
     """The innermost module that holds all of `parameters`."""
     paths = [name.split(".")[:-1] for name in parameters]
-    return ".".join(os.path.commonprefix(paths))
+    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    return ".".join(parts[0] for parts in shared)

@@ -6,13 +6,15 @@ from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.rate_probes import groups_that_differ, rates_to_try, readings
 from trl_lens.diagnosis.stretches import onset
-from trl_lens.schema.tables import OPTIMIZER, POLICY, RATE_PROBE, STEPS, UPDATES
+from trl_lens.schema.tables import OPTIMIZER, POLICY, PREFERENCES, RATE_PROBE, STEPS, UPDATES
 
 # Adam moves each weight by about the rate. The best rates of even tiny models are under a quarter
 # of a typical weight.
 _SHARE_OF_A_WEIGHT = 0.8
 # Several steps running, since batches differ. In nats as well, since a small loss doubles easily.
 _STEPS, _RISE, _RISE_IN_NATS = 4, 1.3, 1.0
+# At this factor two steps will do: there may be no third before it overflows.
+_SOARING = 10.0
 # A loss that rises while the weights hardly move is the data's doing.
 _LEAST_UPDATE_RATIO = 1e-3
 # What ten more steps the same way would add to the loss, as a share of the first loss. At the best
@@ -47,17 +49,20 @@ def _overwrites(history: History) -> Finding | None:
 
 def _rises(history: History) -> Finding | None:
     steps, losses = history.series(STEPS, "loss")
-    if len(steps) <= _STEPS:
-        raise NotCheckedError(f"It needs more than {_STEPS} steps.")
-    start = float(history.series(STEPS, "loss", opening=True).values[:2].max())
+    if len(steps) < 3:
+        raise NotCheckedError("It needs 3 records of the loss.")
+    first, second = history.series(STEPS, "loss", opening=True).values[:2]
+    # The second batch may be harder, but not by this much.
+    start = float(np.clip(second, first, 2 * abs(first)))
     above = losses > max(_RISE * start, start + _RISE_IN_NATS)
-    if not above[-_STEPS:].all():
+    soaring = np.isfinite(losses[-1]) and (losses[-2:] > _SOARING * max(start, 1)).all()
+    if not (soaring or above[-_STEPS:].all()):
         return None
     if history.has(OPTIMIZER):
         ratios = history.recent(OPTIMIZER, 3).column("update_ratio")
         if (ratios < _LEAST_UPDATE_RATIO).all():
             return None
-    evidence = f"The loss began at {start:.3g} and has risen to {np.median(losses[-_STEPS:]):.3g}."
+    evidence = f"The loss began at {start:.3g} and has risen to {losses[-1]:.3g}."
     return _finding(history, Severity.WARNING, onset(steps, above), evidence, 0.1)
 
 
