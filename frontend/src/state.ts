@@ -20,6 +20,8 @@ export function choose(choices: Record<string, string>): void {
 }
 
 export function keepInUrl(page: Window): void {
+  // In a sandboxed frame, such as W&B's, the page has no address of its own.
+  if (page.location.protocol === "about:") return;
   const read = () => update(fromHash(page.location.hash));
   read();
   page.addEventListener("hashchange", read);

@@ -1,0 +1,100 @@
+"""What the tab shows."""
+
+import numpy as np
+from playwright.sync_api import expect
+
+from benchmarks.stage import chromium
+from tests.support.showcase import MARKUP, SPIKE_STEP
+from tests.support.tab import colourful_share, pixels
+from trl_lens.views.charts import CHARTS, PAGES
+
+
+def test_every_chart_is_drawn_at_1280_pixels_and_names_stay_text(open_tab):
+    tab = open_tab()
+    expect(tab.field("Findings")).to_contain_text(MARKUP)
+    expect(tab.field("Runs")).to_contain_text("<i>=odd & run")
+    seen = set()
+    for page in PAGES:
+        tab.go(page.title)
+        for card in tab.frame.locator(".card").all():
+            card.scroll_into_view_if_needed()
+            expect(card).to_have_attribute("aria-busy", "false")
+            assert card.locator(".main-svg").count(), card.inner_text()
+            seen.add(card.get_attribute("data-chart"))
+        for part in ("nav", "main", "html"):
+            assert tab.frame.locator(part).evaluate("(e) => e.scrollWidth <= e.clientWidth"), part
+        assert tab.frame.locator("img, i").count() == 0
+    assert seen == set(CHARTS)
+
+
+def test_the_overview_answers_and_a_finding_opens_its_evidence(open_tab):
+    tab = open_tab()
+    expect(tab.frame.locator(".tiles")).to_contain_text("80%: 2.5 to 2.85; improving")
+    expect(tab.field("Not measured")).to_contain_text("There is no device.")
+    assert colourful_share(tab.plot("surface/3d").screenshot()) > 0.1
+
+    tab.frame.get_by_role("button", name="The gradient spiked.").click()
+    tab.until("gradients/map", "layout.shapes.some((shape) => shape.name === 'chosen')")
+    expect(tab.field("Step")).to_have_value(str(SPIKE_STEP))
+    assert tab.read("gradients/map", "data[0].y[layout.shapes.at(-1).y0 + 0.5]") == "model.layers.2"
+
+    tab.go("Overview")
+    tab.frame.get_by_role("button", name="anomalous-head").click()
+    expect(tab.card("heads/gradient")).to_contain_text("at step 150")
+    assert tab.read("heads/gradient_history", "data.map((t) => t.name)") == ["others", "head 3"]
+    expect(tab.card("heads/gradient_history").get_by_label("block")).to_have_value("model.layers.4")
+
+
+def test_a_spike_of_one_step_in_5000_is_visible_and_a_head_opens(open_tab):
+    tab = open_tab(run="long", view="gradients")
+    x, y = tab.point("gradients/map", 3333 / 5000, 5.5 / 14)
+    strip = pixels(tab.page.screenshot(clip={"x": x - 50, "y": y, "width": 100, "height": 1}))[0]
+    yellow = np.flatnonzero((strip[:, 0] > 200) & (strip[:, 1] > 200) & (strip[:, 2] < 100))
+    assert 1 <= len(yellow) <= 4
+    assert abs(yellow.mean() - 50) <= 3
+
+    tab.go("Heads")
+    tab.click("heads/gradient", 10.5 / 16, 7.5 / 12)
+    tab.until("heads/gradient_history", "data.at(-1).name === 'head 10'")
+    expect(tab.card("heads/gradient_history").get_by_label("block")).to_have_value("model.layers.7")
+
+    tab.go("Surface")
+    expect(tab.frame.locator(".absent").first).to_contain_text("No surface has been drawn yet.")
+
+
+def test_runs_are_compared_and_found_by_setting(open_tab):
+    tab = open_tab(view="compare")
+    lines = "data.filter((t) => t.meta.role === 'line').map((t) => t.meta.run).join()"
+    tab.field("Compare <i>=odd & run").uncheck()
+    tab.until("compare/loss", f"{lines}.startsWith('showcase') && !{lines}.includes('odd')")
+    tab.field("Runs").get_by_role("button", name="long").click()
+    tab.plot("compare/ratio")
+    expect(tab.card("compare/ratio")).to_contain_text("larger in showcase")
+    expect(tab.card("compare/ratio")).to_contain_text("matched by relative depth")
+    row = tab.field("Settings that differ").locator("tbody tr")
+    expect(row).to_have_count(1)
+    expect(row).to_contain_text("learning_rate0.010.001")
+
+    tab.type("Search runs", "learning_rate=1e-3")
+    expect(tab.field("Runs").locator(".name")).to_have_text(["showcase"])
+    expect(tab.card("compare/ratio")).to_contain_text("Tick a second run")
+    tab.type("Search runs", "no such run")
+    expect(tab.frame.locator("main")).to_have_text("No run matches. Clear the search.")
+
+
+def test_the_theme_follows_tensorboard(open_tab):
+    tab = open_tab(view="machine")
+    assert pixels(tab.plot("machine/time").screenshot()).mean() > 200
+    tab.page.get_by_role("button", name="Menu for changing light or dark theme").click()
+    tab.page.get_by_role("menuitem", name="Dark").click()
+    tab.until("machine/time", "layout.paper_bgcolor !== '#ffffff'")
+    assert pixels(tab.frame.locator(".app").screenshot()).mean() < 80
+
+
+def test_without_webgl_the_surface_is_drawn_as_contours(playwright, new_page, open_tab):
+    with chromium(playwright, "--disable-3d-apis") as browser:
+        tab = open_tab(page=new_page(browser))
+        expect(tab.card("surface/contours")).to_contain_text("this browser has no WebGL")
+        assert colourful_share(tab.plot("surface/contours").screenshot()) > 0.3
+        tab.go("Surface")
+        assert tab.frame.locator(".card.tall").count() == 1
