@@ -35,7 +35,7 @@ browser: .venv/.developing
 		{ [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } || \
 		$(BIN)/playwright install chromium
 
-.venv/.installed: pyproject.toml constraints.txt trl_lens/_import_hook.py
+.venv/.installed: pyproject.toml constraints.txt $(wildcard trl_lens/startup/*.p*)
 	$(PYTHON) -m venv .venv
 	$(PIP) install --upgrade 'pip>=25.1'
 	$(PIP) install --constraint constraints.txt --editable '.[all]'

@@ -60,7 +60,8 @@ def main() -> None:
         values = torch.tensor([value for found, _ in runs for value in found]).float()
         low, median, high = values.quantile(torch.tensor([0.25, 0.5, 0.75]))
         print(
-            f"| {name} | {runs[0][1]:.0f} | {median:.3g} | {low:.3g} to {high:.3g} | {len(values)} |"
+            f"| {name} | {runs[0][1]:.0f} | {median:.3g} | {low:.3g} to {high:.3g} "
+            f"| {len(values)} |"
         )
 
 

@@ -49,9 +49,10 @@ def measure(name: str, method: str, arguments: argparse.Namespace) -> str:
     hooks = (passes[sampled].mean() - passes[~sampled][1:].mean()) * sampled.sum()
     rate = (before[probing] - np.median(before[sampled & ~probing])).sum()
     training = passes.sum() + updates.sum() - hooks
+    own = before.sum() + after.sum() + hooks - rate
     step = training / len(steps)
     return (
-        f"| {name} | {method} | {len(steps)} | {(before.sum() + after.sum() + hooks - rate) / training:.1%} "
+        f"| {name} | {method} | {len(steps)} | {own / training:.1%} "
         f"| {(drawn < len(steps)).sum()} | {rate / probing.sum() / step:.0f} steps "
         f"| {closing / step:.0f} steps |"
     )

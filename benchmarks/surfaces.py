@@ -41,9 +41,9 @@ class WatchedEasel(Easel):
     """Keeps the plane that was drawn, and when its surface was ready."""
 
     def _draw(
-        self, plane: str, axes: Sequence[Direction], extent: Any, *rest: Any, **figures: float
+        self, plane: str, axes: Sequence[Direction], extent: Any, since: Any, **figures: float
     ) -> list[Frame]:
-        frames = super()._draw(plane, axes, extent, *rest, **figures)
+        frames = super()._draw(plane, axes, extent, since, **figures)
         self.axes, self.extent, self.ready_at = axes, extent, time.process_time()
         return frames
 

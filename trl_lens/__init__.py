@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from trl_lens import _import_hook
 from trl_lens.extras import require
 from trl_lens.runs.run import Run, read
+from trl_lens.startup._trl_lens_import_hook import install as _install_import_hook
 
 if TYPE_CHECKING:
     from trl_lens.lens import Lens
@@ -23,4 +23,4 @@ def __getattr__(name: str) -> object:
 
 
 # Covers a notebook that installed the package after Python had started.
-_import_hook.install()
+_install_import_hook()

@@ -77,7 +77,8 @@ def test_the_import_hook_is_lazy_and_can_be_switched_off(from_wheel, tmp_path):
         "from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK as table\n"
         "print('trl_lens' in table, 'trl_lens' in sys.modules)"
     )
-    assert call(from_wheel, "-c", script, cwd=tmp_path) == "['_trl_lens_import_hook']\nTrue False\n"
+    lines = call(from_wheel, "-c", script, cwd=tmp_path).splitlines()
+    assert (lines[0], lines[-1]) == ("['_trl_lens_import_hook']", "True False")
     off = call(from_wheel, "-c", script, cwd=tmp_path, TRL_LENS_IMPORT_HOOK="0")
     assert off.endswith("False False\n")
 
@@ -120,7 +121,8 @@ def test_the_demo_from_a_git_url_serves_its_tab_and_records(repository, project)
         stdout=subprocess.PIPE,
         text=True,
     ) as demo:
-        address = re.search(r"http://127\.0\.0\.1:\d+", demo.stdout.readline())[0]
+        matches = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in demo.stdout)
+        address = next(filter(None, matches))[0]
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         tab = json.load(direct.open(f"{address}/data/plugins_listing"))["trl_lens"]
         bundle = direct.open(address + tab["loading_mechanism"]["module_path"]).read()

@@ -66,7 +66,7 @@ def test_checkpointing_counts_each_pass_once(reentrant, tmp_path):
     run = one_step(model, batches, tmp_path)
     if reentrant:
         # The first pass has no graph inside a block, so gradients are seen only between blocks.
-        for (name, branch), figures in expected.items():
+        for (_, branch), figures in expected.items():
             if branch != "block":
                 del figures["skip_share"], figures["grad_norm"]
         assert "model.layers.0 (attention)" in reasons(run)["residuals.skip_share"]

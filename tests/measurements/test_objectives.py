@@ -15,9 +15,9 @@ from tests.support.trainers import tiny_trainer
 def assert_terms(run, model, terms, block):
     """`terms` are losses at the model's final weights."""
     assert failures(run) == {}
-    last = run.table("steps")["step"].max()
-    norms = run.table("objectives").query("step == @last").set_index(["term", "block"])["grad_norm"]
-    cosines = run.table("objective_cosines").query("step == @last").set_index("block")["cosine"]
+    last = slice(run.table("steps")["step"].max(), None)
+    norms = run.table("objectives", steps=last).set_index(["term", "block"])["grad_norm"]
+    cosines = run.table("objective_cosines", steps=last).set_index("block")["cosine"]
     assert norms.index.unique("term").tolist() == list(terms)
     for scope, module in (("all", model), (block, model.get_submodule(block))):
         gradient = partial(

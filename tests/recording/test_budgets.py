@@ -5,7 +5,7 @@ from trl_lens.probes.budgets import Job, TimeBudget
 
 
 @pytest.mark.parametrize("routine", [0.0, 0.02])
-@pytest.mark.parametrize(("surface", "curvature"), [(1, 240), (60, 5), (20, 100)])
+@pytest.mark.parametrize(("surface", "curvature"), [(1, 200), (55, 5), (20, 100)])
 def test_paced_jobs_stay_within_the_budget_and_none_starves(
     routine, surface, curvature, monkeypatch
 ):

@@ -32,10 +32,10 @@ def test_a_wrong_value_names_itself(name, value, monkeypatch):
 
 
 def test_a_misspelt_name_gets_the_nearest(monkeypatch):
-    with pytest.raises(ValueError, match="'plot_freq'.*'plot_frequency'"):
+    with pytest.raises(ValueError, match=r"'plot_freq'.*'plot_frequency'"):
         Settings.of(plot_freq=1)
     monkeypatch.setenv("TRL_LENS_SAMPLE_EVRY", "5")
-    with pytest.raises(ValueError, match="TRL_LENS_SAMPLE_EVRY.*TRL_LENS_SAMPLE_EVERY"):
+    with pytest.raises(ValueError, match=r"TRL_LENS_SAMPLE_EVRY.*TRL_LENS_SAMPLE_EVERY"):
         Settings.of()
 
 

@@ -218,5 +218,5 @@ def test_fp16_gradients_are_unscaled(tmp_path):
 
 
 def test_a_probe_batch_must_be_collated():
-    with pytest.raises(ValueError, match="probe_batch.*list"):
+    with pytest.raises(ValueError, match=r"probe_batch.*list"):
         TrainingMonitor(probe_batch=[tiny_batch()])

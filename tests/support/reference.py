@@ -5,6 +5,7 @@ Where the product follows tensors through any model, these are told each family'
 
 import sys
 from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -75,8 +76,8 @@ class _Streams:
         elif kind in _PRE_NORM or kind == "T5Block":
             names = _PRE_NORM.get(kind) or [f"layer.{i}" for i in range(1, len(block.layer))]
             points = [x, *(seen[name][0] for name in names), y]
-            branches = ["attention", "cross_attention"][: len(names)] + ["mlp"]
-            pairs |= dict(zip(branches, zip(points, points[1:], strict=False), strict=True))  # noqa: RUF007
+            branches = [*["attention", "cross_attention"][: len(names)], "mlp"]
+            pairs |= dict(zip(branches, pairwise(points), strict=True))
         found = {branch: (a, b, a.grad, b.grad) for branch, (a, b) in pairs.items()}
         if kind == "GPTNeoXLayer":
             for branch, entry, exit in (

@@ -59,10 +59,11 @@ def _blocks_in(member: nn.Module) -> Iterator[nn.Module]:
     """`member` itself, unless it is a stage: a holder of blocks, as in a ResNet."""
     inner = [
         block
-        for name, child in member.named_modules()
-        if "expert" not in name and name.count(".") == 0
+        for name, child in (("", member), *member.named_children())
+        if "expert" not in name
         for block in _members(child)
-        if _depth(block) > 1
+        # One layer with its norm is a part of a block, unless nothing but a list holds it.
+        if _depth(block) > 1 or (child is member and _is_uniform(member))
     ]
     is_stage = len(set(map(type, inner))) == 1 and 2 * sum(map(_depth, inner)) > _depth(member)
     if is_stage or (inner and isinstance(member, nn.ModuleList)):
@@ -70,6 +71,10 @@ def _blocks_in(member: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks_in(block)
     else:
         yield member
+
+
+def _is_uniform(module: nn.Module) -> bool:
+    return len(set(map(type, module.children()))) == 1
 
 
 def _is_composite(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Watches the training passes of one step, block by block."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class Tracer:
         self._experts = [experts for block in self._blocks if (experts := experts_of(block))]
         self._hooks = Hooks()
         self._watch: _BlockWatch | None = None
+        self._mode = ExitStack()
         self._traced: set[Block] = set()
 
     def attach(self) -> Hooks:
@@ -63,7 +65,7 @@ class Tracer:
             self._traced.add(block)
         real_tokens = self._padding.real_tokens(block, stream)
         self._watch = _BlockWatch(block, stream, real_tokens, self._hooks)
-        self._watch.__enter__()
+        self._mode.enter_context(self._watch)
 
     def _leave(self, module: nn.Module, arguments: Arguments, output: Any) -> None:
         watch = self._watch
@@ -89,9 +91,8 @@ class Tracer:
             self._watch.routes += [tensor for tensor in given if not tensor.is_floating_point()][:1]
 
     def _stop_watching(self) -> None:
-        watch, self._watch = self._watch, None
-        if watch is not None:
-            watch.__exit__(None, None, None)
+        self._watch = None
+        self._mode.close()
 
 
 class _BlockWatch(TorchFunctionMode):

@@ -29,7 +29,7 @@ def load_model(source: Path | str, base: str | None = None) -> nn.Module:
 
 
 def load_weights(source: Path | str, model: Any) -> dict[str, nn.Parameter]:
-    """The trainable weights of `source`. An adapter's are loaded into `model`, to spare its base."""
+    """The trainable weights of `source`. An adapter's go into `model`, to spare its base."""
     if adapter_base(Path(source)):
         peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(source), device="cpu"))
         return trainable(model)

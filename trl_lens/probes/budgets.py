@@ -13,13 +13,13 @@ class Job(Enum):
     """Work that sets its own pace: its share of the spare time, and a first guess at its cost.
 
     With a share each, a cheap job cannot starve a dear one. The shares leave a tenth for error.
-    The guess is in training steps, and errs high.
+    The guess is in forward passes, and errs high.
     """
 
-    SURFACE = (0.55, 50)
-    CURVATURE = (0.2, 200)
-    OBJECTIVES = (0.1, 5)
-    PUBLISHING = (0.05, 1)
+    SURFACE = (0.55, 90)
+    CURVATURE = (0.2, 350)
+    OBJECTIVES = (0.1, 12)
+    PUBLISHING = (0.05, 2)
     UNPACED = (0.0, 0)
     """Runs whatever the budget says, and is not held against it."""
 
@@ -32,6 +32,8 @@ class TimeBudget:
     """Keeps the lens's time within a share of training's."""
 
     def __init__(self, share: float) -> None:
+        self.pass_seconds: float | None = None
+        """What one replayed forward pass takes, once a probe has found out."""
         self._share = share
         self._steps = 0
         self._training_seconds = 0.0
@@ -45,12 +47,14 @@ class TimeBudget:
         self._lens_seconds += lens_seconds
 
     def allows(self, job: Job) -> bool:
-        share, steps = job.value
+        share, passes = job.value
         if not self._steps:
             return False
         routine = self._lens_seconds - sum(self._spent.values())
         spare = self._share * self._training_seconds - max(routine, 0.0)
-        cost = self._last_cost.get(job, steps * self._training_seconds / self._steps)
+        # A forward pass is at most half of a step.
+        pass_seconds = self.pass_seconds or self._training_seconds / self._steps / 2
+        cost = self._last_cost.get(job, passes * pass_seconds)
         return self._spent[job] + _CAUTION * cost <= share * spare
 
     @contextmanager

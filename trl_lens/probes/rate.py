@@ -1,5 +1,6 @@
 """The loss along the recent direction of travel, which says whether the rate suits."""
 
+import time
 from contextlib import nullcontext
 
 import numpy as np
@@ -62,11 +63,13 @@ class Rate(Probe):
             piece.neg_().add_(parameter.detach().cpu())
         rows = []
         with bench_for(self.weights, step.backward.replay, "learning-rate probe") as bench:
+            started = time.perf_counter()
             here = bench.loss()
             for group, members in _groups(self.weights).items():
                 direction = [d if i in members else torch.zeros(()) for i, d in enumerate(travel)]
                 multiples = _MULTIPLES if group == WHOLE_MODEL else _GROUP_MULTIPLES
                 rows += [(group, k, bench.loss((k, direction)) if k else here) for k in multiples]
+            self.subject.time.pass_seconds = (time.perf_counter() - started) / bench.evaluations
         groups, ks, losses = zip(*rows, strict=True)
         step.emit(RATE_PROBE.at(step.number, group=groups, k=ks, loss=losses))
 

@@ -45,7 +45,8 @@ class Run:
         if steps.step is None or data.empty:
             return data
         first = data["step"].iloc[0] if steps.start is None else steps.start
-        return data[(data["step"] - first) % steps.step == 0].reset_index(drop=True)
+        wanted: pd.Series[bool] = (data["step"] - first) % steps.step == 0
+        return data[wanted].reset_index(drop=True)
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Run]:

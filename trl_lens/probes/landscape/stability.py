@@ -5,7 +5,7 @@ only on its momentum. `S^2` is each weight's step for a unit of gradient: the ra
 rate over the root of the second moment for Adam.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,9 @@ def edge_of(
     optimizer: torch.optim.Optimizer, parameters: Sequence[nn.Parameter], rates: Sequence[float]
 ) -> Edge:
     """`rates` are the groups' rates in the last step. The scheduler has moved on since."""
-    rated = (group | {"lr": r} for group, r in zip(optimizer.param_groups, rates, strict=False))
+    rated: Iterable[dict[str, Any]] = (
+        group | {"lr": r} for group, r in zip(optimizer.param_groups, rates, strict=False)
+    )
     groups = {parameter: group for group in rated for parameter in group["params"]}
     first = optimizer.param_groups[0]
     if isinstance(optimizer, torch.optim.SGD):
@@ -57,4 +59,4 @@ def _denominator(group: dict[str, Any], state: dict[str, Tensor]) -> Tensor:
     step = float(state["step"])
     first, second = (1 - float(beta) ** step for beta in group["betas"])
     moment = state.get("max_exp_avg_sq", state["exp_avg_sq"])
-    return first * ((moment / second).sqrt() + float(group["eps"]))
+    return torch.mul((moment / second).sqrt() + float(group["eps"]), first)
