@@ -14,6 +14,8 @@ from dataclasses import replace
 
 from trl_lens.runs.logdir import Logdir
 from trl_lens.runs.recording import Recording
+from trl_lens.steering import inbox
+from trl_lens.steering.orders import Order
 from trl_lens.views.dashboard import Dashboard
 from trl_lens.views.wire import Index
 
@@ -45,6 +47,8 @@ class Library:
     def __init__(self, folders: Mapping[str, str]) -> None:
         self._folders = folders
         self._logdirs: dict[str, Logdir] = {}
+        self._homes: dict[str, str] = {}
+        """The folder under which each run was found."""
         self._dashboard = Dashboard()
         self._notes: list[str] = []
         self._lock = threading.Lock()
@@ -64,6 +68,11 @@ class Library:
                 pause = min(max(pause, _SECONDS_BETWEEN_READS), _LONGEST_PAUSE_SECONDS)
                 self._next_read = began + pause
             return dashboard.index(self._notes)
+
+    def send(self, name: str, order: Order) -> None:
+        with self.opened() as dashboard:
+            run = dashboard.run(name)
+            inbox.send(self._homes[name], run.recording, order)
 
     @contextmanager
     def opened(self) -> Iterator[Dashboard]:
@@ -94,5 +103,6 @@ class Library:
                 lack = "holds no run of trl-lens" if exists else "does not exist"
                 self._notes.append(f"{folder} {lack}.")
             for name, recording in found.items():
-                recordings[posixpath.normpath(posixpath.join(prefix, name))] = recording
+                shown = posixpath.normpath(posixpath.join(prefix, name))
+                recordings[shown], self._homes[shown] = recording, folder
         self._dashboard.update(recordings)

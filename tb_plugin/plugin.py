@@ -1,15 +1,19 @@
 """The tab's routes. They are private: only the bundled frontend calls them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from tensorboard.backend import http_util
 from tensorboard.plugins import base_plugin
 from werkzeug import Request, Response
+from werkzeug.exceptions import HTTPException
 
+from tb_plugin.control import order_in
 from tb_plugin.library import Library
 from trl_lens.runs.event_file import PLUGIN_NAME
+from trl_lens.steering.inbox import NotListeningError
 from trl_lens.views.bundle import read_bundle
 from trl_lens.views.dashboard import UnknownNameError
 from trl_lens.views.wire import Query, to_json
@@ -20,7 +24,8 @@ _QUERY = TypeAdapter(Query)
 class LensPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
     plugin_name = PLUGIN_NAME
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, *, allow_control: bool = False) -> None:
+        self._allow_control = allow_control
         self._library = library
 
     def is_active(self) -> bool:
@@ -31,11 +36,16 @@ class LensPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         return base_plugin.FrontendMetadata(es_module_path="/lens.js", tab_name="Lens")
 
     def get_plugin_apps(self) -> dict[str, Any]:
-        routes = {"/index": self._index, "/details": self._details, "/panel": self._panel}
+        routes = {
+            "/index": self._index,
+            "/details": self._details,
+            "/panel": self._panel,
+            "/control": self._control,
+        }
         return {"/lens.js": _bundle} | {path: _as_json(route) for path, route in routes.items()}
 
     def _index(self, request: Request) -> object:
-        return self._library.index()
+        return replace(self._library.index(), can_steer=self._allow_control)
 
     def _details(self, request: Request) -> object:
         with self._library.opened() as dashboard:
@@ -45,6 +55,11 @@ class LensPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         query = _QUERY.validate_json(request.args.get("query", ""))
         with self._library.opened() as dashboard:
             return dashboard.panel(request.args.get("chart", ""), query)
+
+    def _control(self, request: Request) -> object:
+        order = order_in(request, allowed=self._allow_control)
+        self._library.send(request.args.get("run", ""), order)
+        return f"Sent '{order}'. The charts mark the step at which the run answers."
 
 
 @Request.application
@@ -59,10 +74,15 @@ def _as_json(route: Callable[[Request], object]) -> Any:
             return _respond(request, to_json(route(request)), "application/json")
         except ValidationError as error:
             problem = error.errors()[0]
-            reason = f"{'.'.join(map(str, problem['loc'])) or 'The request'}: {problem['msg']}."
+            words = problem["msg"].removeprefix("Value error, ")
+            reason = f"{'.'.join(map(str, problem['loc'])) or 'The request'}: {words}."
             return _respond(request, reason, "text/plain", 400)
         except UnknownNameError as error:
             return _respond(request, str(error), "text/plain", 404)
+        except NotListeningError as error:
+            return _respond(request, str(error), "text/plain", 409)
+        except HTTPException as error:
+            return _respond(request, str(error.description), "text/plain", error.code or 400)
 
     return application
 

@@ -21,6 +21,7 @@ from trl_lens.runs.codec import Start
 from trl_lens.settings import Arguments, Settings
 from trl_lens.trainers import scale_out
 from trl_lens.trainers.batches import count_tokens, shifts_labels
+from trl_lens.trainers.helm import Helm
 from trl_lens.trainers.targets import count_end_tokens, end_tokens_of
 
 Losses = Tensor | Mapping[str, Tensor]
@@ -51,10 +52,11 @@ class Lens:
         self._ends = end_tokens_of(model)
         self._awaits_step = False
         self._recorder: Recorder | None = None
+        bare = scale_out.bare(optimizer)
+        self._helm = Helm(bare, allow_control=self._settings.allow_control)
         if not scale_out.is_first_rank():
             return
         stamp = f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}"
-        bare = scale_out.bare(optimizer)
         setup = Setup(
             model=model,
             optimizer=bare,
@@ -78,6 +80,7 @@ class Lens:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        self._helm.remove()
         recorder, self._recorder = self._recorder, None
         if recorder:
             recorder.close(error)
@@ -111,6 +114,7 @@ class Lens:
         if self._recorder:
             self._recorder.after_step()
             self._recorder.before_step()
+        self._helm.follow(self._recorder.steering if self._recorder else None)
         if self._settings.stop_on_critical:
             finding = self._recorder.rounds.critical if self._recorder else None
             device = self._optimizer.param_groups[0]["params"][0].device

@@ -52,6 +52,7 @@ class Arguments(TypedDict, total=False):
     probe_batch: Any
     stop_on_critical: bool
     keep_text: bool
+    allow_control: bool
 
 
 class Settings(BaseSettings):
@@ -69,6 +70,7 @@ class Settings(BaseSettings):
     probe_batch: Any = Field(default=None, exclude=True)
     stop_on_critical: bool = False
     keep_text: bool = False
+    allow_control: bool = False
 
     @classmethod
     def of(cls, **arguments: Unpack[Arguments]) -> Self:

@@ -1,14 +1,20 @@
 """The tab while a run grows."""
 
 import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qs, urlparse
 
 import pytest
 from playwright.sync_api import expect
+from transformers import TrainerCallback
 
+import trl_lens
 from benchmarks.generated_run import GeneratedRun
-from benchmarks.stage import tensorboard
+from benchmarks.stage import PATIENCE_SECONDS, tensorboard
 from tests.support.showcase import surface_frames
+from tests.support.trainers import tiny_trainer
 
 CAMERA = "plot => plot._fullLayout.scene._scene.getCamera().eye"
 LINE = "data.find((trace) => trace.meta.role === 'line')"
@@ -22,7 +28,11 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     with tensorboard(
-        "--logdir", str(folder), "--load_fast=false", "--reload_interval=1"
+        "--logdir",
+        str(folder),
+        "--load_fast=false",
+        "--reload_interval=1",
+        "--trl_lens_allow_control",
     ) as started:
         yield started
 
@@ -57,3 +67,52 @@ def test_new_steps_are_fetched_alone_and_leave_zoom_camera_and_selection(folder,
     fresh = open_tab(run="growing", first=100)
     for chart in ("progress/loss", "gradients/map"):
         assert tab.read(chart, drawn) == fresh.read(chart, drawn)
+
+
+class Paced(TrainerCallback):
+    """Takes a step for each permit, so that the test sets the pace."""
+
+    def __init__(self):
+        self.permits = threading.Semaphore(2)
+
+    def on_step_begin(self, *_, **__):
+        self.permits.acquire(timeout=PATIENCE_SECONDS)
+
+
+def test_a_real_trainer_is_watched_and_steered(folder, server, open_tab, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", str(folder / "real"))
+    monkeypatch.setattr("trl_lens.recorder.steering._SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr("trl_lens.sinks.events._SECONDS_BETWEEN_WRITES", 0)
+    pace, monitor = Paced(), trl_lens.TrainingMonitor(allow_control=True, time_budget=0)
+    arguments = {"report_to": ["tensorboard"], "max_steps": 8, "lr_scheduler_type": "constant"}
+    trainer = tiny_trainer("sft", tmp_path, lora=True, callbacks=[pace, monitor], **arguments)
+
+    def order(button, words):
+        tab.frame.get_by_role("button", name=button).click()
+        expect(tab.frame.get_by_role("status")).to_contain_text(f"Sent '{words}")
+        pace.permits.release()
+
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(trainer.train)
+        try:
+            tab = open_tab(run="real")
+            tab.until("progress/loss", f"{LINE}.x.length === 2")
+            order("Scale the rate by", "scale-lr 0.5")
+            tab.until("progress/loss", "layout.annotations[0]?.text === 'scale-lr 0.5'")
+            order("Draw a surface now", "surface")
+            tab.until("surface/3d", "data[1].customdata.at(-1) === 4")
+            tab.page.once("dialog", lambda dialog: dialog.accept())
+            order("Save and stop", "stop")
+            expect(tab.frame.locator(".tiles")).to_contain_text("Step5finished")
+        finally:
+            pace.permits.release(8)
+        training.result()
+
+    assert (tmp_path / "output" / "checkpoint-5").is_dir()
+    rates = trl_lens.read(folder)["real"].table("steps")["lr"].tolist()
+    assert rates == pytest.approx([1e-3] * 3 + [5e-4] * 2)
+    # The Trainer's own scalars stayed live in TensorBoard's own dashboards.
+    scalars = f"{server.url}data/plugin/scalars/scalars?run=real&tag=train/loss"
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not ((reply := tab.page.request.get(scalars)).ok and len(reply.json()) == 5):
+        assert time.monotonic() < deadline

@@ -12,8 +12,10 @@ from torch.distributed.fsdp import fully_shard
 
 import trl_lens
 from tests.support.models import regression_batch, residual_stack, tiny_model
-from tests.support.recording import failures, only_run, reasons
+from tests.support.orders import OrdersAt
+from tests.support.recording import failures, flat_weights, only_run, reasons
 from tests.support.trainers import tiny_trainer
+from trl_lens.recorder import steering
 
 
 def train_with_trainer(folder, scratch, rows):
@@ -21,6 +23,15 @@ def train_with_trainer(folder, scratch, rows):
     model = tiny_model("llama", attention_dropout=0.0)
     arguments = {"model": model, "per_device_train_batch_size": rows, "optim": "sgd"}
     tiny_trainer("sft", scratch, callbacks=[monitor], **arguments).train()
+
+
+def train_steered(folder, scratch):
+    steering._SECONDS_BETWEEN_LOOKS = 0
+    monitor = trl_lens.TrainingMonitor(save_path=folder, allow_control=True, enable_3d=False)
+    orders = OrdersAt(folder, {1: "scale-lr 0.1", 3: "stop"})
+    trainer = tiny_trainer("sft", scratch, callbacks=[monitor, orders], max_steps=6)
+    trainer.train()
+    torch.save((trainer.state.global_step, flat_weights(trainer.model)), scratch / "steered.pt")
 
 
 def train_sharded(folder):
@@ -84,6 +95,13 @@ def test_ddp_writes_one_run_that_agrees_with_one_process(folder, tmp_path):
     assert "several processes" in reasons(together)["surface"]
 
 
+def test_every_rank_follows_an_order(folder):
+    (step, weights), (other_step, others) = (torch.load(folder / r / "steered.pt") for r in "01")
+    assert step == other_step == 3
+    assert torch.equal(weights, others)
+    assert only_run(folder / "steered").table("steps")["lr"][1] < 1e-4
+
+
 def test_sharded_weights_are_not_measured_and_the_rest_is(folder):
     run = only_run(folder / "fsdp")
     assert failures(run) == {}
@@ -97,4 +115,5 @@ def test_sharded_weights_are_not_measured_and_the_rest_is(folder):
 if __name__ == "__main__":
     output = Path(sys.argv[1])
     train_with_trainer(output / "ddp", output / os.environ["RANK"], rows=2)
+    train_steered(output / "steered", output / os.environ["RANK"])
     train_sharded(output / "fsdp")

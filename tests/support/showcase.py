@@ -61,8 +61,15 @@ def probe_frames(step, blocks):
         step, tower=["model", "vision"], grad_share=[0.7, 0.3], update_share=[0.6, 0.4]
     )
     yield tables.POLICY.at(
-        step, kl=step / 1e3, clipped_share=0.02, entropy=2, reward=step / 200, update_ratio=1e-4
+        step,
+        kl=step / 1e3,
+        clipped_share=0.02,
+        entropy=2,
+        reward=step / 200,
+        update_ratio=1e-4,
+        tied_share=0.1,
     )
+    yield tables.PREFERENCES.at(step, chosen_reward=-step / 400, margin=step / 100)
     yield tables.METRICS.at(step, name=["eval/loss", MARKUP], value=[4 - step / 150, 1])
 
 

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from trl_lens.cli.compare import compare
+from trl_lens.cli.control import control
 from trl_lens.cli.demo import demo
 from trl_lens.cli.diagnose import diagnose
 from trl_lens.cli.export import export
@@ -13,7 +14,7 @@ from trl_lens.cli.surface import surface
 from trl_lens.extras import MissingExtraError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (diagnose, compare, demo, export, report, surface):
+for command in (diagnose, compare, demo, export, report, surface, control):
     app.command()(command)
 
 

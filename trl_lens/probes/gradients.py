@@ -8,6 +8,7 @@ from trl_lens.numerics.tensors import norms, to_host
 from trl_lens.probes.probe import Probe, Step
 from trl_lens.schema.frames import MISSING
 from trl_lens.schema.tables import GRADIENTS, STEPS
+from trl_lens.steering.orders import RATE_SCALE
 
 
 class Gradients(Probe):
@@ -26,8 +27,10 @@ class Gradients(Probe):
         step.grad_norms = weights.spread(gradients, found)
         step.tokens = dict(zip(backward.tokens, map(float, counts), strict=True))
         total = np.linalg.norm(found.astype(np.float64)) if gradients else MISSING
-        rates = (group.get("lr") for group in self.subject.optimizer.param_groups)
-        step.rates = [MISSING if rate is None else float(rate) for rate in rates]
+        step.rates = [
+            MISSING if group.get("lr") is None else float(group["lr"]) * group.get(RATE_SCALE, 1)
+            for group in self.subject.optimizer.param_groups
+        ]
         step.loss = float(loss.mean())
         step.emit(STEPS.at(step.number, loss=step.loss, lr=step.rates[0], grad_norm=total))
         if not weights.names:

@@ -97,6 +97,8 @@ class Step:
     tokens: dict[str, float] = field(default_factory=dict)
     loss: float = MISSING
     update_ratio: float = MISSING
+    wants_surface: bool = False
+    """Somebody ordered one."""
     hook_seconds: float = 0.0
     """The lens's time inside the forward and backward passes."""
     waited_seconds: float = 0.0

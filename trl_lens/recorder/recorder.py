@@ -12,6 +12,7 @@ from trl_lens.recorder.crew import Crew
 from trl_lens.recorder.outlet import Outlet
 from trl_lens.recorder.rounds import Rounds
 from trl_lens.recorder.setup import Setup
+from trl_lens.recorder.steering import Steering
 from trl_lens.schema.tables import EVENTS, MACHINE, METRICS, SETTINGS, SURFACE
 from trl_lens.sinks import sink_openers
 
@@ -43,6 +44,7 @@ class Recorder:
         )
         self._time = TimeBudget(settings.time_budget)
         self._crew = Crew(setup, anatomy, self._time, self.outlet)
+        self.steering = Steering(setup, self.outlet)
         self._step: Step | None = None
         self._last_step: Step | None = None
         self._lens_seconds = 0.0
@@ -51,7 +53,7 @@ class Recorder:
 
     def before_step(self) -> None:
         number = self.outlet.step = self.steps_done + 1
-        samples_at = self._settings.samples_at
+        samples_at = self.steering.settings.samples_at
         self._step = Step(number, samples_at(number), samples_at(number + 1))
         with self._working():
             self._crew.call(lambda probe: probe.before_step, self._step)
@@ -70,6 +72,8 @@ class Recorder:
         if step is None:
             return
         self.steps_done = step.number
+        with self._working():
+            self.steering.take_orders(step)
         if not step.has_backward:
             self._crew.unhook()
             self.outlet.warn("steps", "A step ended without a backward pass that the lens saw.")
@@ -79,7 +83,7 @@ class Recorder:
             drew_surface = SURFACE.name in self._crew.call(lambda probe: probe.after_step, step)
             overdue = step.number - self._published_at >= _STEPS_BETWEEN_PUBLISHING
             wanted = (drew_surface or overdue) and self._time.allows(Job.PUBLISHING)
-            if wanted or self._settings.plots_at(step.number):
+            if wanted or step.wants_surface or self._settings.plots_at(step.number):
                 self._published_at = step.number
                 with self._time.spending(Job.PUBLISHING):
                     self.outlet.publish()
@@ -102,6 +106,7 @@ class Recorder:
     def close(self, error: BaseException | None = None) -> None:
         """End the run. The closing probes are skipped if it ended in `error`."""
         self.outlet.step = self.steps_done
+        self.steering.close()
         self._crew.unhook()
         try:
             if error is not None:

@@ -24,6 +24,8 @@ class Setup:
     warmup_steps: int = 0
     mirror_metrics: bool = False
     """Whether nobody else writes the trainer's metrics to this folder as scalars."""
+    can_stop: bool = False
+    """Whether the loop can be told to save and stop."""
     unreadable_weights: str | None = None
     """Why weights and gradients cannot be read, if they cannot."""
     untraceable: str | None = None

@@ -29,6 +29,7 @@ def setup_of(trainer: Trainer, settings: Settings) -> Setup:
         description=_described(trainer),
         warmup_steps=trainer.args.get_warmup_steps(trainer.state.max_steps),
         mirror_metrics=folder != tensorboard_folder,
+        can_stop=True,
         unreadable_weights=scale_out.why_unreadable(wrapped),
         untraceable=scale_out.why_untraceable(wrapped),
     )

@@ -12,8 +12,10 @@ from transformers.integrations.integration_utils import rewrite_logs
 from trl_lens.recorder.outlet import logger
 from trl_lens.recorder.recorder import Recorder
 from trl_lens.settings import Arguments, SettingError, Settings
+from trl_lens.trainers import scale_out
 from trl_lens.trainers.checkpoints import CheckpointGuard
 from trl_lens.trainers.description import setup_of
+from trl_lens.trainers.helm import Helm
 from trl_lens.trainers.starts import start_frames
 from trl_lens.trainers.watch import TrainerWatch
 
@@ -35,6 +37,7 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         probe_batch: The collated batch on which surfaces are drawn. By default, the first.
         stop_on_critical: End the run at a critical finding, without saving a checkpoint.
         keep_text: Record the text of a batch that caused a spike or a NaN.
+        allow_control: Obey `trl-lens control`.
     """
 
     def __init__(self, **settings: Unpack[Arguments]) -> None:
@@ -48,6 +51,7 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         """A trainer that has begun, until its recorder is opened."""
         self._watch: TrainerWatch | None = None
         self._guard: CheckpointGuard | None = None
+        self._helm: Helm | None = None
         self._recorder: Recorder | None = None
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -59,6 +63,8 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
             batch = self._settings.probe_batch
             self._watch = TrainerWatch(trainer, batch, self._after_backward, self._end)
             self._guard = CheckpointGuard(trainer, stop_on_critical=self._settings.stop_on_critical)
+            optimizer = scale_out.bare(trainer.optimizer)
+            self._helm = Helm(optimizer, allow_control=self._settings.allow_control)
             self._trainer = trainer if state.is_world_process_zero else None
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -73,6 +79,8 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if self._recorder:
             self._recorder.after_step()
+        if self._helm and self._helm.follow(self._recorder.steering if self._recorder else None):
+            control.should_save = control.should_training_stop = True
         self._guard_checkpoint(control)
 
     def on_epoch_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -126,7 +134,9 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
             self._guard.check(control, self._recorder.rounds.critical if self._recorder else None)
 
     def _end(self, error: BaseException | None = None) -> None:
-        watch, recorder = self._watch, self._recorder
+        if self._helm:
+            self._helm.remove()
+        watch, recorder, self._helm = self._watch, self._recorder, None
         self._trainer = self._watch = self._guard = self._recorder = None
         if watch:
             watch.remove()

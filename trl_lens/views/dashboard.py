@@ -69,20 +69,20 @@ class Dashboard:
         return Index(listings, list(notes), PALETTE)
 
     def details(self, name: str) -> Details:
-        return self._run(name).once(details_of)
+        return self.run(name).once(details_of)
 
     def panel(self, name: str, query: Query) -> Panel:
         if name not in CHARTS:
             raise UnknownNameError(f"There is no chart {name!r}.")
         chart = CHARTS[name]
         names = query.runs if chart.compares else query.runs[:1]
-        scene = Scene([self._run(run) for run in dict.fromkeys(names)], query)
+        scene = Scene([self.run(run) for run in dict.fromkeys(names)], query)
         figure = chart.drawing.draw(scene)
         if figure is None and not (chart.compares == "pair" and len(scene.runs) < 2):
             scene.notes = [status.why_not(scene.run, chart.drawing.table)]
         return Panel(figure, scene.notes, scene.choices, scene.step, scene.stride)
 
-    def _run(self, name: str) -> RunView:
+    def run(self, name: str) -> RunView:
         if name not in self.runs:
             raise UnknownNameError(f"There is no run {name!r}.")
         return self.runs[name]

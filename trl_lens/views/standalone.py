@@ -57,4 +57,7 @@ def _titled(chart: Chart, part: str, panel: Panel) -> Json:
     layout["template"] = {"layout": {"font": {"size": 11}}}
     for axis in ("xaxis", "yaxis"):
         layout.get(axis, {}).pop("fixedrange", None)
+    # An old plotly writes 0.2 and 20 alike as 2 on a logarithmic axis, unless it has a format.
+    if layout.get("yaxis", {}).get("type") == "log":
+        layout["yaxis"] |= {"tickformat": ".3~g", "nticks": 4}
     return figure

@@ -20,10 +20,17 @@ _PAGE_OF_RULE = {
         "heads": ("anomalous-head",),
         "residuals": ("dead-block", "activation-growth"),
         "experts": ("expert-collapse",),
-        "objectives": ("objective-conflict", "entropy-collapse", "kl-runaway", "rl-no-signal"),
+        "objectives": (
+            "objective-conflict",
+            "entropy-collapse",
+            "kl-runaway",
+            "rl-no-signal",
+            "dpo-stuck",
+            "dpo-likelihood-falling",
+        ),
         "convergence": ("lr-too-high", "lr-too-low", "plateau", "saddle", "overfitting"),
         "machine": ("memory-growth", "throughput-drop", "stalled", "no-supervision"),
-        "scalars": ("dpo-stuck", "dpo-likelihood-falling", "accumulation-scaling"),
+        "scalars": ("accumulation-scaling",),
     }.items()
     for rule in rules
 }
@@ -38,6 +45,7 @@ _NEVER_RECORDED = {
     tables.NOISE: "This needs gradient accumulation or several ranks.",
     tables.EXPERTS: "No experts were found in this model.",
     tables.POLICY: "Only GRPO and RLOO have policy updates.",
+    tables.PREFERENCES: "Only DPO compares chosen and rejected answers.",
     tables.OBJECTIVES: "This needs a loss of several terms.",
     tables.OBJECTIVE_COSINES: "This needs a loss of several terms.",
     tables.METRICS: "The trainer has logged nothing yet.",

@@ -39,5 +39,6 @@ def with_events(figure_layout: Json, scene: Scene) -> Json:
 
 
 def _event_label(event: Json) -> str:
-    labels = {"started": "resumed", "failed": "failed"}
-    return str(labels.get(event["kind"]) or event["detail"] or event["kind"])[:40]
+    order = event["detail"].partition(":")[0][:30]
+    labels = {"started": "resumed", "steered": order, "refused": f"refused: {order}"}
+    return str(labels.get(event["kind"], event["kind"]))

@@ -6,6 +6,7 @@ import { state, update } from "../state";
 import { Display, Filters } from "./Controls";
 import { Page } from "./Page";
 import { RunList } from "./RunList";
+import { Steering } from "./Steering";
 import { playing, stepBy, Timeline } from "./Timeline";
 
 export function App({ source }: { source: Source }) {
@@ -23,6 +24,9 @@ export function App({ source }: { source: Source }) {
         <RunList />
         {run && source.live && <Filters run={run} />}
         <Display themeable={!source.live} />
+        {run?.steerable && source.live && (
+          <Steering key={run.name} run={run.name} allowed={index.value.can_steer} />
+        )}
       </aside>
       <div class="work">
         {run && view && <Tabs views={run.views} current={view} />}

@@ -41,7 +41,11 @@ export function Findings({ run }: { run: Details }) {
           </span>
         </button>
       ))}
-      {!run.findings.length && <p>No findings. A rule that lacked data is listed at the end.</p>}
+      {!run.findings.length && (
+        <p>
+          No findings were recorded. <code>trl-lens diagnose</code> says which rules lacked data.
+        </p>
+      )}
       {run.forecast?.advice && <p>{run.forecast.advice}</p>}
     </section>
   );

@@ -39,7 +39,8 @@ class Surfaces(Probe):
             self._trajectory.record(step.number, may_wait=step.sampled)
         settings, time = self.subject.settings, self.subject.time
         own_pace = settings.plot_frequency is None
-        if time.allows(Job.SURFACE) if own_pace else settings.plots_at(step.number):
+        due = time.allows(Job.SURFACE) if own_pace else settings.plots_at(step.number)
+        if due or step.wants_surface:
             with time.spending(Job.SURFACE):
                 self._draw(step, closing=False)
 

@@ -62,5 +62,19 @@ OBJECTIVES_PAGE = Page(
             "Entropy falls in every run. Worry if the reward has stopped rising.",
             m.POLICY_ENTROPY,
         ),
+        line(
+            "policy/tied",
+            "Do the rewards tell completions apart?",
+            "A group whose rewards are all equal gives no gradient.",
+            m.TIED,
+        ),
+        line(
+            "preferences/rewards",
+            "Are the chosen answers gaining?",
+            "The margin can grow while the chosen answers get less likely.",
+            m.CHOSEN_REWARD,
+            m.MARGIN,
+            axis="implicit reward",
+        ),
     ],
 )

@@ -19,7 +19,7 @@ Columns = dict[str, NDArray[Any]]
 _LINE = 15
 
 _AXES = {
-    "path": ("first direction of the path", "second direction"),
+    "path": ("path direction 1", "path direction 2"),
     "random": ("random direction 1", "random direction 2"),
     "curvature": ("sharpest direction", "flattest direction"),
 }
@@ -84,7 +84,7 @@ class Plane:
         yield " · ".join(["error unknown"] * ("error" not in known) + stated)
         if "variance_explained" in known:
             walk = known.get("random_walk_variance")
-            baseline = "" if walk is None else f"; of a random walk's, {walk:.0%}"
+            baseline = "" if walk is None else f" (a random walk: {walk:.0%})"
             yield f"holds {known['variance_explained']:.0%} of the path's variance{baseline}"
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from trl_lens.schema import tables
+from trl_lens.schema.frames import Floats
 from trl_lens.views import figures
+from trl_lens.views.figures import Json
 from trl_lens.views.scene import Scene
 from trl_lens.views.wire import Figure, Follows, Meta
 
@@ -46,4 +48,14 @@ class RateCurves:
             scene.notes.append(f"{figures.NOT_FINITE} at k = {listed}.")
         x = figures.axis("k, in multiples of the last ten steps' displacement")
         x |= {"type": "category", "categoryarray": [f"{k:g}" for k in multiples]}
-        return Figure(data, figures.layout(x, figures.axis("loss"), legend=True))
+        y = figures.axis("loss", **_near_the_lowest(probe["loss"]))
+        return Figure(data, figures.layout(x, y, legend=True))
+
+
+def _near_the_lowest(losses: Floats) -> Json:
+    """A range for the axis. The farthest multiples overshoot, and would flatten all the others."""
+    known = losses[np.isfinite(losses)]
+    if not known.size or (reach := 3 * float(np.quantile(known, 0.75) - known.min())) <= 0:
+        return {}
+    reach = min(reach, float(np.ptp(known)))
+    return {"range": [float(known.min()) - 0.08 * reach, float(known.min()) + 1.08 * reach]}

@@ -1,0 +1,35 @@
+"""`trl-lens control`: an order to a run in training."""
+
+from typing import Annotated
+
+import typer
+from pydantic import ValidationError
+
+from trl_lens.cli.arguments import Folder, RunName, chosen_runs
+from trl_lens.steering.inbox import send
+from trl_lens.steering.orders import Action, Order
+
+
+def control(
+    path: Folder,
+    action: Annotated[Action, typer.Argument(help="stop saves a checkpoint first.")],
+    value: Annotated[
+        float | None, typer.Argument(help="Steps for sample-every, or a factor for scale-lr.")
+    ] = None,
+    run: RunName = None,
+) -> None:
+    """Steer a run that was started with allow_control=True."""
+    from trl_lens.views.run_view import RunView
+    from trl_lens.views.status import state_of
+
+    try:
+        order = Order(action=action, value=value)
+    except ValidationError as error:
+        raise ValueError(f"{error.errors()[0]['ctx']['error']}.") from None
+    runs = chosen_runs(path, run)
+    live = [name for name, each in runs.items() if state_of(RunView(each)) == "unfinished"]
+    if len(live) > 1:
+        raise ValueError(f"Several runs are unfinished. Choose one with --run: {', '.join(live)}.")
+    name = next(iter(live or runs))
+    send(path, runs[name], order)
+    print(f"Sent '{order}' to the run {name!r}. It answers after a step, in its table of events.")

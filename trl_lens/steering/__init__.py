@@ -1,0 +1,1 @@
+"""Orders to a live run, and the folder through which they reach it."""

@@ -1,0 +1,60 @@
+"""A folder that exists while a start of a run takes orders. Each order is a file in it."""
+
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from trl_lens.runs.codec import Start
+from trl_lens.runs.event_file import SUBFOLDER
+from trl_lens.runs.recording import Recording
+from trl_lens.steering.orders import Order
+
+
+class NotListeningError(ValueError):
+    """The run takes no orders."""
+
+
+class Inbox:
+    """Each start has its own, so an order that a crash left unread never reaches a resumed run."""
+
+    def __init__(self, folder: Path, start: Start) -> None:
+        self._path = folder / SUBFOLDER / f"orders.{start.time_ns}"
+
+    def open(self) -> None:
+        self._path.mkdir(parents=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self._path, ignore_errors=True)
+
+    def put(self, order: Order) -> None:
+        draft = self._path / f"{time.time_ns()}.{uuid.uuid4().hex}.draft"
+        draft.write_text(order.model_dump_json())
+        draft.replace(draft.with_suffix(".json"))
+
+    def take(self) -> Iterator[Order | None]:
+        """The waiting orders, oldest first. `None` stands for a file that is not an order."""
+        for path in sorted(self._path.glob("*.json")):
+            data = path.read_bytes()
+            path.unlink()
+            try:
+                yield Order.model_validate_json(data)
+            except ValidationError:
+                yield None
+
+
+def send(logdir: str, run: Recording, order: Order) -> None:
+    """Leave `order` for the newest start of `run`, which was read from `logdir`."""
+    if "://" in logdir:
+        raise NotListeningError("Orders are files, so they need the run's folder on a disk.")
+    start = run.starts[-1]
+    try:
+        Inbox(Path(logdir).expanduser() / run.folders[start], start).put(order)
+    except FileNotFoundError:
+        raise NotListeningError(
+            f"The run {run.name!r} takes no orders: it has ended, or it was not started with "
+            "allow_control=True."
+        ) from None

@@ -1,0 +1,62 @@
+"""Carries out the orders that change training. Every rank has one, and follows the first."""
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from trl_lens.recorder.steering import Steering
+from trl_lens.steering.orders import RATE_SCALE
+from trl_lens.trainers import scale_out
+
+
+class Helm:
+    """Scales the rate only inside the optimiser's step.
+
+    Some schedulers overwrite the rate and others build on it, and this way neither sees the change.
+    """
+
+    def __init__(self, optimizer: Optimizer, *, allow_control: bool) -> None:
+        self._optimizer = optimizer
+        self._listens = allow_control
+        self._hooks: list[RemovableHandle] = []
+        self._scheduled: list[object] = []
+        # The checkpoint of a run that was steered keeps its scale.
+        if any(RATE_SCALE in group for group in getattr(optimizer, "param_groups", ())):
+            self._hook()
+
+    def follow(self, steering: Steering | None) -> bool:
+        """Take up the first rank's orders after a step. Returns whether to save and stop."""
+        if not self._listens:
+            return False
+        orders = [steering.rate_factor, steering.wants_stop] if steering else [1.0, False]
+        if scale_out.ranks() > 1:
+            torch.distributed.broadcast_object_list(orders, src=0)
+        factor, stop = orders
+        if factor != 1:
+            for group in self._optimizer.param_groups:
+                group[RATE_SCALE] = group.get(RATE_SCALE, 1.0) * factor
+            self._hook()
+        return bool(stop)
+
+    def remove(self) -> None:
+        while self._hooks:
+            self._restore()
+            self._hooks.pop().remove()
+
+    def _hook(self) -> None:
+        self._hooks = self._hooks or [
+            self._optimizer.register_step_pre_hook(self._scale),
+            self._optimizer.register_step_post_hook(self._restore),
+        ]
+
+    def _scale(self, *_: object) -> None:
+        # A subclass that calls its parent's step runs the hooks twice.
+        self._restore()
+        self._scheduled = [group["lr"] for group in self._optimizer.param_groups]
+        for group in self._optimizer.param_groups:
+            group["lr"] = group["lr"] * group.get(RATE_SCALE, 1.0)
+
+    def _restore(self, *_: object) -> None:
+        for group, rate in zip(self._optimizer.param_groups, self._scheduled, strict=False):
+            group["lr"] = rate
+        self._scheduled = []
