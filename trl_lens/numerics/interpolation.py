@@ -45,6 +45,11 @@ class Kernel:
         mean = values.mean()
         return np.asarray(mean + self(at, points) @ cho_solve(self.factor(points), values - mean))
 
+    def left_out_errors(self, points: Floats, values: Floats) -> Floats:
+        """How far each value is from what the others predict for it."""
+        inverse = cho_solve(self.factor(points), np.eye(len(points)))
+        return np.asarray(np.abs(inverse @ (values - values.mean())) / np.diag(inverse))
+
 
 def likeliest_kernel(points: Floats, values: Floats) -> Kernel:
     """The kernel under which `values` are most probable, at its best scale."""

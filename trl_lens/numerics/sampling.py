@@ -16,9 +16,10 @@ SIDE = 25
 _FIRST_POINTS = [*product((0, 12, 24), repeat=2), *product((5, 19), repeat=2)]
 _POINTS_A_ROUND = 4
 _CHECKS = 8
-# The worst of eight checks is not the worst of 625 points. Against dense grids of small models it
-# was seldom less than half of it.
-_SAFETY = 2.0
+# The worst of a few points is not the worst of 625. With these factors, the stated error was seldom
+# below the true one on dense grids of small models.
+_SAFETY_OF_CHECKS = 2.0
+_SAFETY_OF_LEFT_OUT = 1.5
 _GOOD_ENOUGH = 0.018
 
 _UNIT_SQUARE = np.array([(x, y) for y, x in product(np.linspace(0, 1, SIDE), repeat=2)])
@@ -48,6 +49,7 @@ def sample_grid(
     measured = (x == 0) & (y == 0)
     values = np.where(measured, centre, np.nan)
     chosen = [i for column, row in _FIRST_POINTS if not measured[i := row * SIDE + column]]
+    first = np.isin(np.arange(len(values)), chosen)
     guess = np.full_like(values, np.nan)
     misses: list[float] = []
     while True:
@@ -58,7 +60,14 @@ def sample_grid(
         kernel = likeliest_kernel(_UNIT_SQUARE[known], values[known])
         guess = kernel.predict(_UNIT_SQUARE[known], values[known], _UNIT_SQUARE)
         span = np.ptp(values[known])
-        error = _SAFETY * max(misses[-_CHECKS:], default=span) / span if span else 0.0
+        # Leaving out each point in turn remembers a narrow feature that the newest checks missed.
+        # The first points are spared, since without a corner there is only extrapolation.
+        left_out = kernel.left_out_errors(_UNIT_SQUARE[known], values[known])[~first[known]]
+        worst = max(
+            _SAFETY_OF_CHECKS * max(misses[-_CHECKS:], default=span),
+            _SAFETY_OF_LEFT_OUT * left_out.max(initial=0),
+        )
+        error = worst / span if span else 0.0
         # The edge of a region that is not finite is worth every evaluation.
         settled = len(misses) >= _CHECKS and error <= _GOOD_ENOUGH and known[measured].all()
         left = most - int(measured.sum())
