@@ -26,6 +26,8 @@ def _usable_folder(path: Path) -> Path:
     nearest = next(folder for folder in (path, *path.parents) if folder.exists())
     if not nearest.is_dir():
         raise ValueError(f"{nearest} is a file, and a folder is needed")
+    if not os.access(nearest, os.W_OK):
+        raise ValueError(f"{nearest} cannot be written to")
     return path
 
 

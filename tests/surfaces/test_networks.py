@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from tests.support.models import regression_batch, residual_stack, tiny_batch, tiny_model
 from tests.support.recording import flat_weights, reasons, set_weights, train
@@ -63,6 +64,16 @@ def test_eigenvalues_match_a_dense_hessian(dtype, copies, tmp_path):
     sharpness = torch.linalg.eigvalsh(scale[:, None] * hessian * scale)[-1]
     assert row["stability"] == pytest.approx(float(sharpness), rel=0.01)
     assert row["stability_limit"] == pytest.approx(38)
+
+
+def test_kinks_do_not_disturb_the_eigenvalues(tmp_path):
+    torch.manual_seed(0)
+    layers = [nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 1)]
+    model, batch = nn.Sequential(*layers), regression_batch(99, rows=512)
+    row = fit(model, tmp_path, probe_batch=batch)[0].table("curvature").iloc[0]
+    bottom, *_, top = torch.linalg.eigvalsh(dense_hessian(model, batch)).tolist()
+    assert [row["top"], row["bottom"]] == pytest.approx([top, bottom], rel=0.01)
+    assert row["error"] < 0.01
 
 
 def test_a_large_models_path_from_folds_and_snapshots(tmp_path):

@@ -58,14 +58,14 @@ def _format_of(example: Any, place: str) -> tuple[str, ...]:
         if isinstance(example, dict) and all(field in example for field in fields):
             return fields
     has = f"the fields {', '.join(example)}" if isinstance(example, dict) else "no fields"
-    wanted = "; ".join(" and ".join(fields) for fields in _FORMATS)
-    raise ValueError(f"{place}, has {has}. It needs one of: {wanted}.")
+    wanted = ", ".join(f"({', '.join(fields)})" for fields in _FORMATS)
+    raise ValueError(f"{place}, has {has}. It needs one of these sets: {wanted}.")
 
 
 def _checked(example: Any, fields: tuple[str, ...], place: str) -> Example:
     for field in fields:
         if not isinstance(example, dict) or example.get(field) is None:
-            raise ValueError(f"{place}, has no {field}, which the first example has.")
+            raise ValueError(f"{place}, has no {field}. Every example needs one.")
         if not isinstance(example[field], str | list):
             raise ValueError(f"{place}: {field} must be text or a list of messages.")
     return {field: example[field] for field in fields}

@@ -1,16 +1,14 @@
 """The sharpest and the flattest direction, and what kind of place the weights are in."""
 
-import math
-
-import torch
 from torch import Tensor
 
 from trl_lens.numerics.lanczos import LEAST_BASIS, lanczos
-from trl_lens.probes.bench import Bench, bench_for
+from trl_lens.probes.bench import bench_for
 from trl_lens.probes.budgets import Job
 from trl_lens.probes.landscape.drawing import Easel
+from trl_lens.probes.landscape.hessian import Hessian
 from trl_lens.probes.landscape.slope import Slope, check_slope
-from trl_lens.probes.landscape.stability import Edge, edge_of
+from trl_lens.probes.landscape.stability import edge_of
 from trl_lens.probes.probe import NotMeasuredError, Probe, Step, Subject
 from trl_lens.schema.tables import CURVATURE
 
@@ -67,7 +65,7 @@ class Curvature(Probe):
             self._measured_at = step.number
             step.frames += easel.curvature_plane(spectrum.vectors, (spectrum.top, spectrum.bottom))
 
-    def _edge(self, step: Step, hessian: "Hessian", basis: Tensor) -> dict[str, float]:
+    def _edge(self, step: Step, hessian: Hessian, basis: Tensor) -> dict[str, float]:
         try:
             edge = edge_of(self.subject.optimizer, self.weights.parameters, step.rates)
         except NotMeasuredError as reason:
@@ -80,51 +78,6 @@ class Curvature(Probe):
             lambda top, _, residual, __: residual <= 0.03 * abs(top),
         )
         return {"stability": scaled.top, "stability_limit": edge.limit}
-
-
-class Hessian:
-    """Products with the Hessian, as central differences of gradients.
-
-    A second backward pass would be exact, but TRL's fused head and SDPA do not have one.
-    """
-
-    def __init__(self, bench: Bench) -> None:
-        weights = bench.weights
-        resolution = max(torch.finfo(parameter.dtype).eps for parameter in weights.parameters)
-        if resolution > torch.finfo(torch.float32).eps:
-            raise NotMeasuredError(
-                "The trainable weights have 16 bits, in which the small offsets that curvature "
-                "needs round away. Keep them in fp32 and use mixed precision, or use LoRA."
-            )
-        everything = (p for p in weights.anatomy.model.parameters() if p.is_floating_point())
-        coarsest = max(torch.finfo(parameter.dtype).eps for parameter in everything)
-        # Long enough to outweigh rounding in the gradients, and in the weights themselves.
-        self._length = max(coarsest ** (1 / 3) / 5, 5 * resolution * weights.norm())
-        self._bench = bench
-
-    def times(self, vector: Tensor) -> Tensor:
-        weights = self._bench.weights
-        size = math.sqrt(vector @ vector)
-        if not size:
-            return torch.zeros_like(vector)
-        length, direction = self._length / size, weights.split(vector)
-        product = weights.flatten(self._bench.gradient((length, direction))[1])
-        behind = self._bench.gradient((-length, direction))[1]
-        for piece, gradient in zip(weights.split(product), behind, strict=True):
-            piece.sub_(gradient.cpu())
-        if not product.sum().isfinite():
-            raise NotMeasuredError("The gradient is not finite near the present weights.")
-        return product.div_(2 * length)
-
-    def scaled_times(self, vector: Tensor, edge: Edge) -> Tensor:
-        """`S H S` times `vector`."""
-
-        def scaled(flat: Tensor) -> Tensor:
-            for index, piece in enumerate(self._bench.weights.split(flat)):
-                piece.mul_(edge.scale(index))
-            return flat
-
-        return scaled(self.times(scaled(vector.clone())))
 
 
 def shape_of(slope: Slope, top: float, bottom: float) -> str:

@@ -1,0 +1,97 @@
+"""Products of the loss's Hessian with vectors."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from trl_lens.probes.bench import Bench
+from trl_lens.probes.landscape.stability import Edge
+from trl_lens.probes.probe import NotMeasuredError
+
+_KINKS = ("Relu", "LeakyRelu", "Hardtanh", "MaxPool")
+
+
+class Hessian:
+    """Takes central differences of gradients, which need no more memory than training does.
+
+    A difference across a kink is a spike, so a loss with kinks gets a second backward pass instead,
+    unless it goes through a custom function, such as TRL's fused head, which has none.
+    """
+
+    def __init__(self, bench: Bench) -> None:
+        weights = bench.weights
+        resolution = max(torch.finfo(parameter.dtype).eps for parameter in weights.parameters)
+        if resolution > torch.finfo(torch.float32).eps:
+            raise NotMeasuredError(
+                "The trainable weights have 16 bits, in which the small offsets that curvature "
+                "needs round away. Keep them in fp32 and use mixed precision, or use LoRA."
+            )
+        everything = (p for p in weights.anatomy.model.parameters() if p.is_floating_point())
+        coarsest = max(torch.finfo(parameter.dtype).eps for parameter in everything)
+        # Long enough to outweigh rounding in the gradients, and in the weights themselves.
+        self._length = max(coarsest ** (1 / 3) / 5, 5 * resolution * weights.norm())
+        self._bench = bench
+        with torch.enable_grad():
+            nodes = list(_graph_of(bench.objective.loss()))
+        has_kinks = any(node.name().startswith(_KINKS) for node in nodes)
+        self._exact = has_kinks and not any(isinstance(n, BackwardCFunction) for n in nodes)
+
+    def times(self, vector: Tensor) -> Tensor:
+        product = self._by_second_pass(vector) if self._exact else self._by_differences(vector)
+        if not product.sum().isfinite():
+            raise NotMeasuredError("The gradient is not finite near the present weights.")
+        return product
+
+    def scaled_times(self, vector: Tensor, edge: Edge) -> Tensor:
+        """`S H S` times `vector`."""
+
+        def scaled(flat: Tensor) -> Tensor:
+            for index, piece in enumerate(self._bench.weights.split(flat)):
+                piece.mul_(edge.scale(index))
+            return flat
+
+        return scaled(self.times(scaled(vector.clone())))
+
+    def _by_differences(self, vector: Tensor) -> Tensor:
+        weights = self._bench.weights
+        size = math.sqrt(vector @ vector)
+        if not size:
+            return torch.zeros_like(vector)
+        length, direction = self._length / size, weights.split(vector)
+        product = weights.flatten(self._bench.gradient((length, direction))[1])
+        behind = self._bench.gradient((-length, direction))[1]
+        for piece, gradient in zip(weights.split(product), behind, strict=True):
+            piece.sub_(gradient.cpu())
+        return product.div_(2 * length)
+
+    def _by_second_pass(self, vector: Tensor) -> Tensor:
+        bench = self._bench
+        pieces = zip(bench.weights.parameters, bench.weights.split(vector), strict=True)
+        direction = {parameter: piece for parameter, piece in pieces if parameter.requires_grad}
+
+        def slope_along_vector() -> Tensor:
+            loss = bench.objective.loss().mean()
+            parts = torch.autograd.grad(
+                loss, list(direction), create_graph=True, materialize_grads=True
+            )
+            products = zip(parts, direction.values(), strict=True)
+            return torch.stack([(g * v.to(g.device)).sum().cpu() for g, v in products]).sum()
+
+        # The fused attention kernels have no second derivative.
+        with sdpa_kernel(SDPBackend.MATH):
+            return bench.weights.flatten(bench.gradient(of=slope_along_vector)[1])
+
+
+def _graph_of(loss: Tensor) -> Iterator[Node]:
+    waiting = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(waiting)
+    while waiting:
+        yield (node := waiting.pop())
+        new = {child for child, _ in node.next_functions if child is not None} - seen
+        seen |= new
+        waiting += new
