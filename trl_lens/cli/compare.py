@@ -43,7 +43,7 @@ def _lines(found: Comparison) -> Iterator[str]:
         parting = (
             "stay within noise" if found.parted_at is None else f"part at step {found.parted_at}"
         )
-        yield f"The {metric} first differs at step {found.first_difference}, and the runs {parting}."
+        yield f"The {metric} first differs at step {found.first_difference}; the runs {parting}."
         yield f"Over the last shared steps it is {a:.4g} in A and {b:.4g} in B."
     yield ""
     if found.layers is None:

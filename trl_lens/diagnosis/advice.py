@@ -42,8 +42,9 @@ def _on_clipping(history: History, findings: Mapping[str, Finding]) -> str:
         return f"Clipping is off: max_grad_norm={3 * usual:.1g} would have caught the spike."
     if len(factors) >= _LEAST_SAMPLES and factors.max() < _HARD_CLIP:
         return (
-            f"Every sampled step is clipped, to about {np.median(factors):.1%} of its norm, so large "
-            f"and small gradients count alike. To clip only outliers, set max_grad_norm={2 * usual:.1g}."
+            f"Every sampled step is clipped, to about {np.median(factors):.1%} of its norm, so "
+            "large and small gradients count alike. To clip only outliers, set "
+            f"max_grad_norm={2 * usual:.1g}."
         )
     return ""
 
@@ -58,4 +59,4 @@ def _on_warm_up(history: History, findings: Mapping[str, Finding]) -> str:
     risen = np.minimum(losses[1:-1], losses[2:]).max()
     if not risen > _EARLY_RISE * losses[0] > 0:
         return ""
-    return f"With no warm-up, the loss first rose from {losses[0]:.3g} to {risen:.3g}: try warmup_steps."
+    return f"The loss first rose from {losses[0]:.3g} to {risen:.3g}: try warmup_steps."

@@ -39,7 +39,7 @@ class Comparison:
     """The first step from which it differs by more than its noise."""
     last_values: tuple[float, float]
     layers: list[LayerDifference] | None
-    """The earliest first, and of those the nearest the loss. `None` if there are none to compare."""
+    """The earliest first, and of those the nearest the loss. `None` if none can be compared."""
     settings: dict[str, tuple[str | None, str | None]]
 
 

@@ -71,13 +71,13 @@ class Course:
         return (self.start - level) / max(abs(self.start), abs(level), 1e-30)
 
     def flat_since(self) -> int | None:
-        """The first step of the longest stretch, of half the run or more, that is flat to the end."""
+        """Where the longest flat stretch begins that covers the run's second half."""
         count = len(self.points)
         flat = None
         for first in np.linspace(count // 2, 0, 11).astype(int):
             if not line_through(self.points.values[first:]).is_flat:
                 break
-            flat = round(self.points.steps[first])
+            flat = round(float(self.points.steps[first]))
         return flat
 
 

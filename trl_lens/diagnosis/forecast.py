@@ -12,10 +12,11 @@ _SHARE_LEFT_OUT = 0.15
 # Each family is a + b * shape(x), with x = 1 now. From quick to level off, to never.
 _DECAY_RATES = np.geomspace(0.5, 12, 10)
 _POWERS = np.linspace(-1.5, 0.8, 10)
-# The interval's half-width, from the change that is forecast, the families' disagreement and the
-# noise. They were set on the benchmark's tuning runs, for 80% of them to be covered.
-_PER_CHANGE, _PER_SPREAD, _PER_NOISE = 0.3, 0.5, 1.3
-_FLOOR_SHARE = 0.0
+# These were set on the benchmark's tuning runs. As the rate decays, the noise that it keeps up dies
+# down, which gains this share of the loss beyond the curve.
+_GAIN_FROM_COOLING = 0.02
+# The parts of the interval's half-width, for 80% of those runs to be covered.
+_PER_CHANGE, _PER_SPREAD, _PER_NOISE, _PER_LEVEL = 0.3, 0.5, 1.3, 0.03
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,32 @@ class Estimate:
     high: float
 
 
-def extrapolate(points: Points, final_travel: float) -> Estimate:
-    """The mean of an exponential and a power law, each averaged over its shapes by how they fit."""
+def extrapolate(points: Points, final_travel: float, cooling: float) -> Estimate:
+    """The mean of an exponential and a power law, each averaged over its shapes by how they fit.
+
+    `cooling` is the share of the present rate that the schedule will have taken away by the end.
+    """
     kept = points[int(_SHARE_LEFT_OUT * len(points)) :]
+    # In logarithms, a loss cannot be carried below zero.
+    is_positive = kept.values.min() > 0
+    values = np.log(kept.values) if is_positive else kept.values
     x = np.append(kept.travel, final_travel) / kept.travel[-1] + 1e-3
     families = (np.exp(-np.outer(_DECAY_RATES, x)), x ** _POWERS[:, None])
-    fits = [_fitted(shapes, kept.values) for shapes in families]
-    now, value = np.mean([weights @ curves[:, -2:] for weights, curves in fits], axis=0)
-    spread = np.sqrt(np.mean([weights @ (curves[:, -1] - value) ** 2 for weights, curves in fits]))
+    fits = [_fitted(shapes, values) for shapes in families]
+    now, end = np.mean([weights @ curves[:, -2:] for weights, curves in fits], axis=0)
+    spread = np.sqrt(np.mean([weights @ (curves[:, -1] - end) ** 2 for weights, curves in fits]))
     weights, curves = fits[0]
-    noise = np.std(kept.values - weights @ curves[:, :-1]) * np.sqrt(8 / len(kept))
-    half = np.linalg.norm([_PER_CHANGE * (value - now), _PER_SPREAD * spread, _PER_NOISE * noise])
-    return Estimate(float(value), float(value - half), float(value + half))
+    noise = np.std(values - weights @ curves[:, :-1]) * np.sqrt(8 / len(kept))
+    level = 1 if is_positive else abs(end)
+    parts = (
+        _PER_CHANGE * (end - now),
+        _PER_SPREAD * spread,
+        _PER_NOISE * noise,
+        _PER_LEVEL * level,
+    )
+    end -= _GAIN_FROM_COOLING * cooling * level
+    figures = end + np.linalg.norm(parts) * np.array([0, -1, 1])
+    return Estimate(*(np.exp(figures) if is_positive else figures).tolist())
 
 
 def _fitted(shapes: Floats, values: Floats) -> tuple[Floats, Floats]:

@@ -17,7 +17,7 @@ def last_affected(factors: Floats) -> int:
 
 
 def origin_of_rise(history: History, first: int, last: int) -> str:
-    """Where the gradients of steps `first` to `last` begin to exceed those before, if it is known."""
+    """Where the gradients of steps `first` to `last` begin to exceed the earlier ones, or `""`."""
     if not history.has(LAYERS):
         return ""
     frame = history.recent(LAYERS)

@@ -10,14 +10,14 @@ from trl_lens.diagnosis.course import Course, course_of, line_through, metric_of
 from trl_lens.diagnosis.finding import Finding, NotCheckedError
 from trl_lens.diagnosis.forecast import extrapolate
 from trl_lens.diagnosis.history import History
-from trl_lens.schema.frames import Frame
+from trl_lens.schema.frames import Floats, Frame
 from trl_lens.schema.tables import FORECAST, SCHEDULE, STEPS
 
 # A curve says little about where it will be after more than this many times its length.
 _FURTHEST = 10
 # Swings of this share of the level, which neighbouring steps share or mirror, are not batch noise.
 _SWING, _LIKENESS = 0.1, 0.6
-_CONVERGED_GAIN = 0.05
+_CONVERGED_GAIN, _LOST_GROUND = 0.05, -0.25
 
 
 @dataclass(frozen=True)
@@ -79,28 +79,28 @@ def _with_forecast(outlook: Outlook, course: Course, history: History) -> Outloo
         raise NotCheckedError("The run's last step is not known.")
     if history.step >= outlook.final_step:
         raise NotCheckedError("The run has reached its last step.")
-    if outlook.trend == "diverging":
-        raise NotCheckedError("A diverging run has no curve to follow.")
-    final_travel = history.travel + _travel_left(history, outlook.final_step)
+    if outlook.trend == "diverging" or (course.sign > 0 and course.gain < _LOST_GROUND):
+        raise NotCheckedError("An unstable run has no curve to follow.")
+    rates = _rates_ahead(history, outlook.final_step)
+    final_travel = history.travel + rates.mean() * (outlook.final_step - history.step)
     if not 0 < final_travel <= _FURTHEST * history.travel:
-        raise NotCheckedError(
-            "It is too early: under a tenth of the schedule's summed rate is spent."
-        )
-    estimate = extrapolate(course.points, final_travel)
-    figures = course.sign * np.array([estimate.value, estimate.low, estimate.high])
-    if course.metric == "loss" and course.points.values.min() >= 0:
-        figures = figures.clip(min=0)
-    low, value, high = sorted(figures.tolist())
+        raise NotCheckedError("It is too early: under a tenth of the summed rate has been spent.")
+    cooling = 1 - rates[-1] / rates.max() if rates.max() else 0.0
+    estimate = extrapolate(course.points, final_travel, cooling)
+    low, value, high = sorted(
+        course.sign * x for x in (estimate.low, estimate.value, estimate.high)
+    )
+    if not np.isfinite([low, high]).all():
+        raise NotCheckedError("No curve fits.")
     return replace(outlook, value=value, low=low, high=high)
 
 
-def _travel_left(history: History, final_step: int) -> float:
+def _rates_ahead(history: History, final_step: int) -> Floats:
+    """At even distances, from the next step to the last."""
+    steps = np.linspace(history.step + 1, final_step, 512)
     if history.has(SCHEDULE):
         plan = history.recent(SCHEDULE, 1)
-        steps = np.linspace(history.step + 1, final_step, 512)
-        mean_rate = np.interp(steps, plan.column("planned_step")[0], plan.column("lr")[0]).mean()
-    else:
-        # A rate that has begun to fall is taken to end at 0, as the usual schedules do.
-        rate = history.series(STEPS, "lr").values[-1]
-        mean_rate = rate / 2 if rate < history.peak_rate else rate
-    return float(mean_rate) * (final_step - history.step)
+        return np.asarray(np.interp(steps, plan.column("planned_step")[0], plan.column("lr")[0]))
+    # A rate that has begun to fall is taken to end at 0, as the usual schedules do.
+    rate = float(history.series(STEPS, "lr").values[-1])
+    return np.linspace(rate, 0 if rate < history.peak_rate else rate, len(steps))

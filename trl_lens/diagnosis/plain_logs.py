@@ -16,6 +16,7 @@ from trl_lens.runs.codec import Start
 from trl_lens.runs.recording import Recording
 from trl_lens.schema import tables
 from trl_lens.schema.frames import MISSING, Frame
+from trl_lens.schema.table import Table
 
 Scalars = dict[str, dict[int, float]]
 """Values by name and step."""
@@ -23,7 +24,7 @@ Scalars = dict[str, dict[int, float]]
 _STATE_FILE = "trainer_state.json"
 
 # The names that each column goes by, without a "train" before or after.
-_COLUMNS = {
+_COLUMNS: dict[Table, dict[str, tuple[str, ...]]] = {
     tables.STEPS: {
         "loss": ("loss",),
         "lr": ("learning_rate", "lr"),

@@ -1,7 +1,14 @@
-"""How long something has held."""
+"""Stretches of steps: how long something has held, and which steps count."""
 
 import numpy as np
 from numpy.typing import NDArray
+
+from trl_lens.schema.frames import Frame
+
+
+def could_move(steps: Frame) -> NDArray[np.bool_]:
+    """Which rows of the `steps` table had a rate above 0, and were not skipped by a loss scaler."""
+    return np.asarray(~(steps.column("lr") <= 0) & np.isfinite(steps.column("grad_norm")))[:, 0]
 
 
 def streak(holds: NDArray[np.bool_]) -> int:

@@ -32,7 +32,7 @@ def start_frames(trainer: Trainer) -> Iterator[Frame]:
     yield RESUMES.at(
         state.global_step,
         optimizer_step=_steps_taken(trainer) if readable else None,
-        scheduler_step=getattr(scheduler, "last_epoch", None),
+        scheduler_step=scheduler.last_epoch if isinstance(scheduler, LambdaLR) else None,
         lr_before=logged[-1] if logged else None,
         lr=float(optimizer.param_groups[0]["lr"]),
         weight_scale_before=saved["scale"] if saved.get("step") == state.global_step else None,
@@ -60,8 +60,8 @@ def _steps_taken(trainer: Trainer) -> int | None:
     """By the optimiser's own count, if it keeps one."""
     optimizer = scale_out.bare(trainer.optimizer)
     if not optimizer.state:
-        stateless = optimizer.defaults.get("momentum") == 0 and "alpha" not in optimizer.defaults
-        return None if stateless else 0
+        has_moments = "betas" in optimizer.defaults or optimizer.defaults.get("momentum")
+        return 0 if has_moments else None
     return max((int(s["step"]) for s in optimizer.state.values() if "step" in s), default=None)
 
 

@@ -22,11 +22,11 @@ _LOGIT_GROWTH = 8.0
 # While no other head's logits pass this, the model is untrained, and its heads should be alike.
 _UNTRAINED_LOGIT = 10.0
 _COLLAPSED_NATS, _SHARE_OF_ENTROPY = 0.1, 0.1
-# Against the median head of its block. GPT-2's heads differ 500 times in their queries' gradients.
-_DEAD, _LOUD_FROM_THE_START = 1e-5, 300.0
+# Against the largest and the median gradient in its block. Pretrained heads differ a hundredfold.
+_DEAD, _LOUD_FROM_THE_START = 1e-6, 300.0
 _LOUDER_THAN_BEFORE = 20.0
 
-_TAME = "Lower the learning rate or lengthen the warm-up; normalise queries and keys, or cap the logits."
+_TAME = "Lower the learning rate or raise warmup_steps; normalise queries and keys."
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,10 @@ def _symptoms(frame: Frame) -> Iterator[_Symptom]:
     elif frame.rows > 1 and np.sort(logits[0])[-2] < _UNTRAINED_LOGIT:
         message = "A head's logits are far above every other head's."
         yield _Symptom(saturated, logits, "largest logit", message, "Check how it is initialised.")
-    relative = norms / _median_of_block(frame, norms)
+    largest, median = _of_block(frame, norms)
+    dead, relative = np.isfinite(largest) & (norms < _DEAD * largest), norms / median
     fix = "Look for a head mask, or for zeros in its slice of the output projection."
-    yield _Symptom(relative < _DEAD, norms, "gradient's norm", "A head is dead.", fix)
+    yield _Symptom(dead, norms, "gradient's norm", "A head is dead.", fix)
     before = np.maximum(np.median(relative[:-1], axis=0), 1) if has_past else np.inf
     loud = np.isfinite(relative) & (
         relative > np.minimum(_LOUDER_THAN_BEFORE * before, _LOUD_FROM_THE_START)
@@ -87,11 +88,10 @@ def _symptoms(frame: Frame) -> Iterator[_Symptom]:
     yield _Symptom(loud, norms, "gradient's norm", "A head's gradient is running away.", fix)
 
 
-def _median_of_block(frame: Frame, norms: Floats) -> Floats:
-    """For each head, over the heads of its own attention, which are neighbours in the table."""
+def _of_block(frame: Frame, norms: Floats) -> tuple[Floats, Floats]:
+    """For each head, the largest and the median among the heads of its own attention."""
     starts = [row for row, head in enumerate(frame.labels["head"]) if head == "0"]
-    parts = np.split(norms, starts[1:], axis=1)
-    medians = np.stack(
-        [np.sort(part, axis=1)[:, (part.shape[1] - 1) // 2] for part in parts], axis=1
-    )
-    return np.repeat(medians, [part.shape[1] for part in parts], axis=1)
+    parts = [np.sort(part, axis=1) for part in np.split(norms, starts[1:], axis=1)]
+    picks = np.stack([part[:, [-1, (part.shape[1] - 1) // 2]] for part in parts], axis=2)
+    spread = np.repeat(picks, [part.shape[1] for part in parts], axis=2)
+    return spread[:, 0], spread[:, 1]

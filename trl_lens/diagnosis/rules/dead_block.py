@@ -5,6 +5,7 @@ import numpy as np
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.stretches import onset, streak
+from trl_lens.schema.frames import is_missing
 from trl_lens.schema.tables import GRADIENTS, RESIDUALS
 
 # Layer scale starts a branch at 1e-6 of the stream, and is alive. Even fp32 rounds this away.
@@ -28,8 +29,8 @@ def judge(history: History) -> Finding | None:
                 "the residual stream.",
                 f"Its write_ratio is {ratios[row]:.2g}, where the median branch has "
                 f"{np.nanmedian(ratios):.2g}.",
-                "Look for a gate, a mask or a dropout of 1 that zeroes it, for activations that are "
-                "all off, or for weights that were loaded as zeros.",
+                "Look for a gate, a mask or a dropout of 1 that zeroes it, for activations that "
+                "are all off, or for weights that were loaded as zeros.",
                 block,
             )
     return None
@@ -44,4 +45,4 @@ def _cannot_wake(history: History, block: str, branch: str) -> bool:
         members &= layout.kinds == ("mlp" if branch == "mlp" else "attention")
     norms = history.recent(GRADIENTS, _STEPS_WITHOUT_GRADIENT).column("grad_norm")
     enough = len(norms) == _STEPS_WITHOUT_GRADIENT and members.any()
-    return bool(enough and not (norms[:, members] > 0).any())
+    return bool(enough and ((norms == 0) | is_missing(norms))[:, members].all())

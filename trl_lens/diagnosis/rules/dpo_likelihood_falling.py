@@ -30,7 +30,7 @@ def judge(history: History) -> Finding | None:
         Severity.WARNING,
         onset(steps, falls > fall / 2),
         "The chosen answers are becoming much less likely, whatever the reward accuracy says.",
-        f"Their log-probability is {reference - fall:.1f}, against the reference's {reference:.1f}.",
+        f"Their log-probability is {reference - fall:.1f}, and the reference's {reference:.1f}.",
         "Lower learning_rate or raise beta. In DPO, hold them up with "
         "loss_type=['sigmoid', 'sft'], and drop pairs whose sides are nearly the same.",
     )

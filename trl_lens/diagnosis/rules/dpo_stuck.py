@@ -4,6 +4,7 @@ import numpy as np
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.stretches import could_move
 from trl_lens.schema.tables import GRADIENTS, MEMBERSHIP, PREFERENCES, STEPS, SUPERVISION
 
 _LEAST_STEPS = 4
@@ -20,7 +21,7 @@ def judge(history: History) -> Finding | None:
             return _finding(
                 history,
                 "The chosen and the rejected side of each pair are the same tokens.",
-                f"{same.sum():.0f} of {pairs.sum():.0f} pairs are identical as the model gets them.",
+                f"{same.sum():.0f} of {pairs.sum():.0f} pairs reach the model identical.",
                 "Raise max_length so that truncation leaves the part where they differ, and check "
                 "the dataset's chosen and rejected columns.",
             )
@@ -33,8 +34,10 @@ def judge(history: History) -> Finding | None:
     if history.number("beta") == 0:
         fix = "Set beta above 0. The default is 0.1."
         return _finding(history, "With beta=0 the loss is a constant.", evidence, fix)
-    rate = float(history.series(STEPS, "lr").values[-1])
-    if len(steps) < _LEAST_STEPS or history.travel - rate < _LEAST_TRAVEL:
+    # The last step's update has yet to show in a margin.
+    earlier = history.recent(STEPS).between(None, history.step - 1)
+    travel = earlier.column("lr")[:, 0] * np.diff(earlier.steps, prepend=earlier.steps[:1] - 1)
+    if len(steps) < _LEAST_STEPS or not travel[could_move(earlier)].sum() >= _LEAST_TRAVEL:
         raise NotCheckedError("The weights have hardly moved yet.")
     if history.has(MEMBERSHIP) and not _has_gradients(history):
         return None  # That is for no-gradient to say.

@@ -20,7 +20,7 @@ def judge(history: History) -> Finding | None:
         Severity.WARNING,
         int(steps[0]),
         "The end token is never a label, so the model will not learn to stop.",
-        f"{len(steps)} steps had {in_inputs.sum():.0f} end tokens in their inputs and 0 in their labels.",
+        f"{len(steps)} steps had {in_inputs.sum():.0f} end tokens as inputs and 0 as labels.",
         "Give the tokenizer a pad_token other than its eos_token, or mask the labels by "
         "attention_mask and not by token. Check that each example ends with the eos_token.",
     )

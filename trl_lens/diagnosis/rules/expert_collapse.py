@@ -12,6 +12,8 @@ _MOST_SAMPLES = 10
 # Narrow data leaves some of a pretrained model's experts idle, but not half of them.
 _STARVED_SHARE_OF_FAIR = 0.02
 _SHARE_OF_EXPERTS = 0.5
+# A young router often leans on a few experts and recovers, unless its collapse is complete.
+_SAMPLES_TO_RECOVER, _EQUAL = 5, 0.05
 
 
 def judge(history: History) -> Finding | None:
@@ -24,6 +26,13 @@ def judge(history: History) -> Finding | None:
         if len(frame.steps) < samples:
             raise NotCheckedError("Too few tokens have been sampled for this many experts.")
         shares = frame.column("token_share")[:, blocks == block].mean(axis=0)
+        in_use = shares[shares >= _STARVED_SHARE_OF_FAIR / count]
+        # Equal shares among a few mean that every token goes to the same ones.
+        if not len(in_use) or np.ptp(in_use) > _EQUAL * in_use.max():
+            frame = history.recent(EXPERTS, max(samples, _SAMPLES_TO_RECOVER))
+            if len(frame.steps) < _SAMPLES_TO_RECOVER:
+                continue
+            shares = frame.column("token_share")[:, blocks == block].mean(axis=0)
         starved = int((shares < _STARVED_SHARE_OF_FAIR / count).sum())
         if starved >= _SHARE_OF_EXPERTS * count:
             return Finding(

@@ -63,7 +63,7 @@ def _across_depth(history: History) -> Finding | None:
 
 def _finding(history: History, step: int, message: str, evidence: str, module: str) -> Finding:
     fix = (
-        f"Check the scale of the weights and the norms where it starts. Lower {history.rate_setting}, "
-        "and keep max_grad_norm on."
+        "Check the scale of the weights and the norms where it starts. Lower "
+        f"{history.rate_setting}, and keep max_grad_norm on."
     )
     return Finding(Severity.WARNING, step, message, evidence, fix, module)

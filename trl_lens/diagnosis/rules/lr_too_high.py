@@ -42,7 +42,7 @@ def _overwrites(history: History) -> Finding | None:
     if history.peak_rate < _SHARE_OF_A_WEIGHT * typical:
         return None
     steps, rates = history.series(STEPS, "lr")
-    evidence = f"Each step moves a weight by about {history.peak_rate:.2g}, and a typical one was {typical:.2g}."
+    evidence = f"A step moves a weight of about {typical:.2g} by about {history.peak_rate:.2g}."
     since = onset(steps, rates >= _SHARE_OF_A_WEIGHT * typical)
     return _finding(history, Severity.WARNING, since, evidence, 0.1 * typical / history.peak_rate)
 
@@ -71,7 +71,8 @@ def _overshoots(history: History) -> Finding | None:
     if not history.has(RATE_PROBE) or history.has(PREFERENCES):
         return None
     (probe,) = readings(history, 1)
-    start = abs(history.series(STEPS, "loss", opening=True).values[0])
+    # A run that begins near its end, as a resumed one does, has little loss to take a share of.
+    start = max(history.series(STEPS, "loss", opening=True).values[0], 1)
     overshoot = (probe.at(1) - probe.at(0)) / start
     if probe.best > 0 or not overshoot > _SOME_OVERSHOOT:
         return None

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.layout import Layout, common_module
-from trl_lens.diagnosis.stretches import onset
+from trl_lens.diagnosis.stretches import could_move, onset
 from trl_lens.schema.frames import is_missing
 from trl_lens.schema.tables import GRADIENTS, MEMBERSHIP, POLICY, STEPS
 
@@ -33,8 +33,10 @@ def judge(history: History) -> Finding | None:
     without = (norms == 0) | is_missing(norms)
     # A step with nothing to learn from says nothing about the way back from the loss.
     telling = ~without.all(axis=1)
+    wholes = history.recent(STEPS, len(norms))
     if not history.has(POLICY):
-        telling |= history.recent(STEPS, len(norms)).column("loss")[:, 0] != 0
+        telling |= wholes.column("loss")[:, 0] != 0
+    telling &= could_move(wholes) | is_missing(wholes.column("grad_norm")[:, 0])
     steps, without = frame.steps[telling], without[telling]
     if len(steps) < _STEPS_FROM_THE_START:
         return None

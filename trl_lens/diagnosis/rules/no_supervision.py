@@ -7,7 +7,7 @@ from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.stretches import onset, streak
 from trl_lens.schema.tables import MACHINE, POLICY, STEPS
 
-# An empty batch now and then costs only its step. Three running, or half of the last ten, is a fault.
+# An empty batch now and then costs only its step.
 _IN_A_ROW = 3
 _RECENT, _MOST_OF_RECENT = 10, 5
 
@@ -49,7 +49,7 @@ def _from_the_log(history: History) -> Finding | None:
     return Finding(
         Severity.CRITICAL,
         int(steps[0]),
-        "The loss and its gradient have been exactly 0 from the start, as when every label is masked.",
+        "The loss and its gradient are exactly 0 from the start, as when every label is masked.",
         f"Both are 0 in the first {len(steps)} records.",
         _FIX,
     )

@@ -29,7 +29,7 @@ _PHASES = {
     ),
     "backward": (
         "in the backward pass, after a finite loss",
-        "Look there for a sqrt, norm or power at 0, or a torch.where whose unused side is not finite.",
+        "Look there for a sqrt, norm or power at 0, or a torch.where with a NaN on one side.",
     ),
     "update": (
         "in the optimiser's update, from finite gradients",

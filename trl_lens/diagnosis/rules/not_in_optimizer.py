@@ -5,6 +5,7 @@ import numpy as np
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.layout import common_module
+from trl_lens.diagnosis.stretches import could_move
 from trl_lens.schema.tables import GRADIENTS, MEMBERSHIP, STEPS, UPDATES
 
 
@@ -40,7 +41,7 @@ def judge(history: History) -> Finding | None:
 def _stood_still(history: History) -> np.typing.NDArray[np.bool_]:
     updates = history.recent(UPDATES, 1)
     step = int(updates.steps[0])
-    rate = history.recent(STEPS).between(step, step).column("lr")
-    if updates.rows != len(history.layout.names) or not (rate > 0).any():
-        raise NotCheckedError("No step with a rate above 0 has been sampled since.")
-    return updates.column("changed_share")[0] == 0
+    moved = could_move(history.recent(STEPS).between(step, step))
+    if updates.rows != len(history.layout.names) or not moved.any():
+        raise NotCheckedError("No step that could move the weights has been sampled since.")
+    return np.asarray(updates.column("changed_share")[0] == 0)

@@ -33,8 +33,8 @@ def judge(history: History) -> Finding | None:
         Severity.WARNING,
         best.step,
         "The model is overfitting: it improves on the training data and worsens on the rest.",
-        f"The evaluation loss rose from {best.loss:.4g} to {losses[-1]:.4g} while the training loss "
-        f"fell from {then.mean():.4g} to {now.mean():.4g}.{best_so_far(history)}",
+        f"The evaluation loss rose from {best.loss:.4g} to {losses[-1]:.4g} while the training "
+        f"loss fell from {then.mean():.4g} to {now.mean():.4g}.{best_so_far(history)}",
         "Set load_best_model_at_end=True, and lower num_train_epochs or add data.",
     )
 

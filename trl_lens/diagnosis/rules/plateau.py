@@ -4,6 +4,7 @@ from trl_lens.diagnosis.course import course_of
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.rules.overfitting import best_so_far
+from trl_lens.schema.tables import PREFERENCES
 
 _LEAST_STEPS = 50
 # A long run may idle for a while before it takes off.
@@ -26,7 +27,8 @@ def judge(history: History) -> Finding | None:
     if since is None or history.step - since < needed:
         return None
     return Finding(
-        Severity.WARNING,
+        # Preferences are trained gently on purpose, and their loss may hardly move.
+        Severity.INFO if history.has(PREFERENCES) else Severity.WARNING,
         since,
         f"The {course.metric} has stopped improving, close to where it began.",
         f"It began at {course.sign * course.start:.4g} and has stayed near "

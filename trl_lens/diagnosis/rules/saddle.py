@@ -22,9 +22,9 @@ def judge(history: History) -> Finding | None:
     return Finding(
         Severity.WARNING,
         since,
-        "Training is stuck at a saddle: there is a way down, and the gradient does not point to it.",
-        f"The {course.metric} is flat at {course.sign * course.late.level:.4g}. The gradient's norm "
-        f"is {ground['grad_norm']:.2g}, and the Hessian's eigenvalues run from "
+        "Training is stuck at a saddle: there is a way down, but hardly any slope.",
+        f"The {course.metric} is flat at {course.sign * course.late.level:.4g}. The gradient's "
+        f"norm is {ground['grad_norm']:.2g}, and the Hessian's eigenvalues run from "
         f"{ground['bottom']:.3g} to {ground['top']:.3g}.",
-        f"Do not start successive layers at or near zero. Raise {history.rate_setting}, or use Adam.",
+        f"Do not start successive layers near zero. Raise {history.rate_setting}, or use Adam.",
     )

@@ -27,7 +27,7 @@ def judge(history: History) -> Finding | None:
     # An embedding's rows move only when their tokens occur.
     judged = (gaps > 0) & (layout.kinds != "embedding")
     judged &= history.recent(GRADIENTS, 1).column("grad_norm")[0] > 0
-    if not judged.any():
+    if not judged.any() or not np.isfinite(history.recent(STEPS, 1).column("grad_norm")).all():
         return None
     shares, wording = _changed_shares(history, gaps)
     stuck = judged & (shares < _LEAST_CHANGED_SHARE)

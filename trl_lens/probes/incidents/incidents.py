@@ -1,7 +1,7 @@
 """Replays a bad step before the optimiser moves, and says what became of it."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +48,7 @@ class Incidents(Probe):
         self._devices = {parameter.device for parameter in self.weights.parameters}
         self._randomness = RandomState(self._devices)
         self._norms: deque[float] = deque(maxlen=PAST_STEPS)
-        self._paces = {"spike": _Pace(), "non-finite": _Pace()}
+        self._paces: dict[tuple[bool, bool], _Pace] = defaultdict(_Pace)
         self._row: dict[str, Any] = {}
         self._poisoned = False
         self._hooks = Hooks()
@@ -73,7 +73,8 @@ class Incidents(Probe):
         batches = step.backward.micro_batches
         if len(batches) == 1:
             self._row |= self._identity(batches, 0, [])
-        if self._paces[self._row["kind"]].allows(step.number):
+        # The steps that a loss scaler skips must not use up the replay of a bad loss.
+        if self._paces[math.isfinite(norm), math.isfinite(step.loss)].allows(step.number):
             with self.subject.time.spending(Job.UNPACED):
                 self._replay(step)
 

@@ -1,0 +1,137 @@
+"""The bounded history against plain lists, and the trend and forecast on known curves."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.diagnosis.workload import Workload
+from tests.support.recording import only_run
+from trl_lens.diagnosis import doctor as doctor_module
+from trl_lens.diagnosis.curve import MOST_BINS, Curve
+from trl_lens.diagnosis.doctor import Doctor
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.window import LENGTH, OPENING_LENGTH
+from trl_lens.schema.frames import MISSING
+from trl_lens.schema.tables import SCHEDULE, SETTINGS, STEPS
+
+
+def doctor_of(losses, rates=None, max_steps=None, plan=None):
+    doctor = Doctor()
+    doctor.take([SETTINGS.at(0, name="max_steps", value=max_steps)])
+    if plan is not None:
+        doctor.take([SCHEDULE.at(0, planned_step=range(1, len(plan) + 1), lr=plan)])
+    for step, loss in enumerate(losses, start=1):
+        rate = 1e-3 if rates is None else rates[step - 1]
+        doctor.take([STEPS.at(step, loss=loss, lr=rate, grad_norm=1.0)])
+    return doctor
+
+
+def noise(count, size=0.02, seed=0):
+    return np.random.default_rng(seed).normal(0, size, count)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 5 * LENGTH), st.integers(1, 2 * LENGTH))
+def test_a_window_is_the_end_and_the_opening_of_a_list(steps, count):
+    history, everything = History(), list(range(1, steps + 1))
+    for step in everything:
+        history.add(STEPS.at(step, loss=-step))
+    assert history.recent(STEPS, count).steps.tolist() == everything[-min(count, LENGTH) :]
+    assert (-history.series(STEPS, "loss").values).tolist() == everything[-LENGTH:]
+    assert (-history.series(STEPS, "loss", opening=True).values).tolist() == everything[
+        :OPENING_LENGTH
+    ]
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 9 * MOST_BINS))
+def test_a_curves_bins_are_the_means_of_equal_stretches(count):
+    values, curve = noise(count, 1), Curve()
+    for step, value in enumerate(values):
+        curve.add(step, 0, value)
+    points = curve.points()
+    width = int(2 ** np.ceil(np.log2(max(count / MOST_BINS, 1))))
+    expected = values[: count // width * width].reshape(-1, width).mean(axis=1)
+    np.testing.assert_allclose(points.values, expected, atol=1e-12)
+
+
+def test_the_history_does_not_grow_with_the_run():
+    def size(steps):
+        history = doctor_of(1 + noise(steps)).history
+        return len(pickle.dumps((history._windows, dict(history.curves), dict(history._rows))))
+
+    assert size(6000) <= size(600) + 16
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(*[st.floats(width=32) | st.just(MISSING)] * 3), min_size=1, max_size=30))
+def test_no_rule_fails_on_any_numbers(records):
+    doctor = Doctor()
+    doctor.take([SETTINGS.at(0, name="max_steps", value=40)])
+    for step, (loss, rate, norm) in enumerate(records, start=1):
+        doctor.take([STEPS.at(step, loss=loss, lr=rate, grad_norm=norm)])
+        doctor.examine()
+    assert [why for why in doctor.diagnosis().not_checked.values() if "Stopped" in why] == []
+
+
+def test_a_rule_that_fails_is_not_checked_and_the_others_go_on(monkeypatch):
+    broken = [
+        replace(rule, judge=lambda _: 1 / 0) if rule.name == "no-supervision" else rule
+        for rule in doctor_module.RULES
+    ]
+    monkeypatch.setattr(doctor_module, "RULES", broken)
+    doctor = doctor_of([np.nan] * 3)
+    assert [finding.rule for finding in doctor.examine()] == ["non-finite"]
+    assert "ZeroDivisionError" in doctor.diagnosis().not_checked["no-supervision"]
+
+
+TIME = np.arange(200)
+
+
+@pytest.mark.parametrize(
+    ("trend", "losses"),
+    [
+        ("improving", 1 + 3 * np.exp(-TIME / 150)),
+        ("converged", 1 + 3 * np.exp(-TIME / 10)),
+        ("plateau", np.full(200, 4.0)),
+        ("oscillating", 2 + np.sin(TIME / 3)),
+        ("oscillating", 2 + (-1.0) ** TIME),
+        ("diverging", 1 + np.exp(-TIME / 10) + (TIME / 150) ** 4),
+    ],
+)
+def test_trends(trend, losses):
+    assert doctor_of(losses + noise(200)).outlook().trend == trend
+
+
+@pytest.mark.parametrize("rates", [np.full(300, 1e-3), np.linspace(1e-3, 0, 300)])
+def test_the_forecast_follows_the_schedule(rates):
+    losses = 1 + 3 / (1 + 20 * np.cumsum(rates))
+    outlook = doctor_of(losses[:100] + noise(100, 0.01), rates, 300, plan=rates).outlook()
+    assert outlook.low < losses[-1] < outlook.high
+    assert abs(outlook.value - losses[-1]) < 0.3 * (losses[99] - losses[-1])
+
+
+@pytest.mark.parametrize(
+    ("steps", "max_steps", "reason"),
+    [(8, 30, "20 records"), (50, 5000, "too early"), (50, None, "not known")],
+)
+def test_the_forecast_abstains_and_says_why(steps, max_steps, reason):
+    outlook = doctor_of(np.linspace(4, 3, steps), max_steps=max_steps).outlook()
+    assert outlook.value is None
+    assert reason in outlook.abstained
+
+
+@pytest.mark.parametrize(("kind", "metric"), [("trainer", "loss"), ("grpo", "reward")])
+def test_training_records_its_schedule_and_forecasts(kind, metric, tmp_path):
+    arguments = {"lr_scheduler_type": "cosine", "warmup_steps": 4}
+    Workload(tmp_path, kind=kind, steps=32, arguments=arguments).train()
+    run = only_run(tmp_path)
+    np.testing.assert_allclose(run.table("schedule")["lr"], run.table("steps")["lr"], atol=1e-12)
+    forecasts = run.table("forecast").set_index("step")
+    assert set(forecasts["metric"]) == {metric}
+    assert np.isnan(forecasts.loc[10, "value"])
+    assert forecasts.loc[30, "low"] < forecasts.loc[30, "value"] < forecasts.loc[30, "high"]

@@ -1,0 +1,151 @@
+"""Things that look sick and are not, and faults in models that the benchmark does not have."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import trl_lens
+from benchmarks.diagnosis.workload import Workload
+from tests.support.diagnosing import alarms, reviewed
+from tests.support.models import regression_batch, residual_stack, tiny_batch, tiny_model
+from tests.support.recording import only_run, train
+from tests.support.trainers import tiny_trainer
+
+QUICK = {"enable_3d": False, "time_budget": 0}
+
+
+def error_of(model, batch):
+    return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+def regress(model, optimizer, folder, steps):
+    batches = map(regression_batch, range(steps))
+    train(model, optimizer, partial(error_of, model), batches, folder=folder, **QUICK)
+    return reviewed(folder)
+
+
+def in_fp16(model, loss_of, batches, folder, scale):
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    loss_of = torch.autocast("cpu", torch.float16)(loss_of)
+    with trl_lens.Lens(model, optimizer, save_path=folder, **QUICK) as lens:
+        for batch in batches:
+            loss = loss_of(batch)
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            lens.after_backward(loss, replay=partial(loss_of, batch))
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            lens.after_step()
+
+
+@pytest.mark.parametrize("family", ["bert", "t5", "vit", "resnet", "whisper", "llava", "gpt_oss"])
+def test_other_architectures_give_no_warning(family, tmp_path):
+    model = tiny_model(family)
+    batches = [tiny_batch(family, seed, rows=8) for seed in range(11)]
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    train(model, optimizer, lambda batch: model(**batch).loss, batches, folder=tmp_path, **QUICK)
+    assert alarms(reviewed(tmp_path)) == []
+
+
+@pytest.mark.parametrize(("layer", "severity"), [(-2, "info"), (None, "warning")])
+def test_a_towers_unused_top_is_a_remark_and_a_cut_tower_a_warning(layer, severity, tmp_path):
+    model = tiny_model("llava", vision_feature_layer=layer or -1)
+    if layer is None:
+        model.model.multi_modal_projector.register_forward_pre_hook(lambda _, x: x[0].detach())
+    batches = [tiny_batch("llava", seed) for seed in range(5)]
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    train(model, optimizer, lambda batch: model(**batch).loss, batches, folder=tmp_path, **QUICK)
+    (finding,) = reviewed(tmp_path).findings
+    assert (finding.rule, finding.severity) == ("no-gradient", severity)
+    assert "vision_tower" in finding.module
+    assert finding.module.endswith("layers.1")
+
+
+def test_a_stack_of_sigmoids_vanishes_and_a_residual_one_does_not(tmp_path):
+    torch.manual_seed(0)
+    layers = [part for _ in range(8) for part in (nn.Linear(4, 4), nn.Sigmoid())]
+    models = {"plain": nn.Sequential(*layers, nn.Linear(4, 1)), "residual": residual_stack(8)}
+    found = {
+        name: alarms(regress(model, torch.optim.SGD(model.parameters(), 0.05), tmp_path / name, 6))
+        for name, model in models.items()
+    }
+    assert [finding.rule for finding in found["plain"]] == ["vanishing-gradient"]
+    assert found["residual"] == []
+
+
+def test_a_branch_that_starts_at_zero_wakes_up(tmp_path):
+    model = residual_stack()
+    for parameter in model[2].linear.parameters():
+        nn.init.zeros_(parameter)
+    assert alarms(regress(model, torch.optim.Adam(model.parameters(), 1e-2), tmp_path, 31)) == []
+
+
+def test_a_second_optimiser_is_not_a_missing_one(tmp_path):
+    model = residual_stack()
+    first, second = (torch.optim.Adam(part.parameters(), 1e-2) for part in (model[:2], model[2:]))
+    first.register_step_post_hook(lambda *_: (second.step(), second.zero_grad()))
+    diagnosis = regress(model, first, tmp_path, 6)
+    assert alarms(diagnosis) == []
+    assert "not-in-optimizer" not in diagnosis.not_checked
+
+
+@pytest.mark.parametrize(("broken", "rules"), [(False, []), (True, ["non-finite"])])
+def test_skipped_fp16_steps_are_a_fault_only_if_they_go_on(broken, rules, tmp_path):
+    model = residual_stack()
+    if broken:
+        model[2].register_forward_hook(lambda _, __, x: x + (x - x).abs().sqrt())
+    in_fp16(model, partial(error_of, model), map(regression_batch, range(19)), tmp_path, 2.0**20)
+    outcomes = only_run(tmp_path).table("incidents")["outcome"].tolist()
+    assert len(outcomes) >= 3
+    assert set(outcomes) == {"survived"}
+    assert [finding.rule for finding in alarms(reviewed(tmp_path))] == rules
+
+
+def test_a_long_warm_up_of_an_adapter_on_preferences(tmp_path):
+    arguments = {"warmup_steps": 1000, "bf16": True}
+    Workload(tmp_path, kind="dpo", lora=True, steps=6, rate=1e-6, arguments=arguments).train()
+    assert reviewed(tmp_path).findings == []
+
+
+def test_a_restart_of_the_schedule(tmp_path):
+    arguments = {
+        "lr_scheduler_type": "cosine_with_restarts",
+        "lr_scheduler_kwargs": {"num_cycles": 3},
+        "eval_strategy": "steps",
+        "eval_steps": 6,
+    }
+    Workload(tmp_path, steps=45, rate=1e-2, arguments=arguments).train()
+    diagnosis = reviewed(tmp_path)
+    assert alarms(diagnosis) == []
+    assert "overfitting" not in diagnosis.not_checked
+
+
+def test_a_reward_models_identical_pairs_are_stuck_too(tmp_path):
+    run = Workload(tmp_path, kind="reward", steps=5)
+    for row in run.rows:
+        row["rejected"] = row["chosen"]
+    run.train()
+    assert [finding.rule for finding in alarms(reviewed(tmp_path))] == ["dpo-stuck"]
+
+
+@pytest.mark.parametrize("kind", ["seq2seq", "kto", "reward", "distillation"])
+def test_the_trainers_own_accumulation_is_right(kind, tmp_path):
+    monitor = trl_lens.TrainingMonitor(save_path=tmp_path / "run", **QUICK)
+    trainer = tiny_trainer(kind, tmp_path, callbacks=[monitor], gradient_accumulation_steps=2)
+    trainer.train()
+    diagnosis = reviewed(tmp_path / "run")
+    assert alarms(diagnosis) == []
+    assert "accumulation-scaling" not in diagnosis.not_checked
+
+
+def test_an_adapter_whose_first_updates_are_skipped(tmp_path):
+    """While a loss scale settles, lora_B stays 0, and so lora_A gets no gradient."""
+    run = Workload(tmp_path, kind="loop", lora=True)
+    model, batch = run.model, tiny_batch("llama")
+    in_fp16(model, lambda batch: model(**batch).loss, [batch] * 14, tmp_path, scale=2.0**24)
+    assert len(only_run(tmp_path).table("incidents")) >= 5
+    assert reviewed(tmp_path).findings == []

@@ -1,0 +1,65 @@
+"""Every rule, tripped by real training with a fault in it, and quiet on the same without."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from benchmarks.diagnosis.faults import FAULTS
+from benchmarks.diagnosis.faults.fault import Site
+from benchmarks.diagnosis.faults.operations import CrashError, first_start
+from tests.support.diagnosing import alarms, reviewed
+from tests.support.recording import only_run
+from trl_lens.diagnosis.catalogue import RULES
+
+# These wait for a probe, an evaluation or a trend.
+SLOW_TO_SHOW = {
+    *("lr-too-low", "plateau", "saddle", "overfitting", "objective-conflict", "memory-growth"),
+    *("entropy-collapse", "kl-runaway", "dpo-likelihood-falling", "activation-growth", "stalled"),
+}
+ONE_OF_EACH_RULE = {fault.rule: fault for fault in reversed(FAULTS.values())}
+
+
+def workload_of(fault, folder):
+    return fault.workload(folder, "mixtral" if fault.needs_experts else "llama")
+
+
+def test_every_rule_has_a_fault_and_a_section_of_the_docs():
+    docs = Path(__file__).parents[2].joinpath("docs/rules.md").read_text()
+    assert {rule.name for rule in RULES} == set(ONE_OF_EACH_RULE)
+    assert [rule.name for rule in RULES if f"### `{rule.name}`" not in docs] == []
+    assert {cause for rule in RULES for cause in rule.causes} <= set(ONE_OF_EACH_RULE)
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_a_fault_gives_one_finding_at_its_place(fault, tmp_path):
+    site = Site(workload_of(fault, tmp_path), depth=1, head=2)
+    with suppress(CrashError):
+        site.run.train(fault.inject(site))
+
+    diagnosis = reviewed(tmp_path)
+    (finding,) = alarms(diagnosis)
+    assert finding.rule == fault.rule
+    assert any(character.isdigit() for character in finding.evidence) or fault.rule == "stalled"
+    if fault.place:
+        assert f"{finding.module}.".startswith(f"{site.name}.")
+    assert finding.head == (2 if fault.place == "head" else None)
+    if fault.rule not in SLOW_TO_SHOW:
+        # A head or a branch is seen at the next sampled step.
+        assert fault.onset <= finding.step <= fault.onset + 2
+        in_time = reviewed(tmp_path, until=5 if fault.onset == 1 else fault.onset + 10)
+        assert [found.rule for found in alarms(in_time)] == [fault.rule]
+    if fault.rule != "stalled":
+        live = only_run(tmp_path).table("findings").query("severity != 'info'")
+        assert live[["rule", "step", "evidence"]].values.tolist()[-1:] == [
+            [finding.rule, finding.step, finding.evidence]
+        ]
+
+
+@pytest.mark.parametrize("fault", ONE_OF_EACH_RULE.values(), ids=ONE_OF_EACH_RULE)
+def test_its_healthy_twin_is_checked_and_gives_none(fault, tmp_path):
+    run = workload_of(fault, tmp_path)
+    run.train(first_start(run) if fault.rule == "resume-jump" else None)
+    diagnosis = reviewed(tmp_path)
+    assert alarms(diagnosis) == []
+    assert fault.rule not in diagnosis.not_checked
