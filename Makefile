@@ -42,9 +42,11 @@ browser: .venv/.developing
 	touch $@
 
 # This protoc's output runs on every protobuf from 4 on. It wants an old runtime, so it lives apart.
+# So do the engines: transformers behaves differently once it can import them.
 .venv/.developing: .venv/.installed
 	$(PIP) install --constraint constraints.txt --group dev
 	$(PIP) install --upgrade --no-deps --target .venv/protoc grpcio-tools==1.62.3
+	$(PIP) install --upgrade --no-deps --target .venv/engines --constraint constraints.txt --group engines
 	touch $@
 
 frontend/node_modules: frontend/package-lock.json

@@ -32,6 +32,7 @@ from trl_lens.probes.landscape.slope import check_slope
 from trl_lens.probes.landscape.trajectory import Trajectory
 from trl_lens.probes.probe import Objective
 from trl_lens.probes.weights import Direction, Weights
+from trl_lens.ranks.pool import Pool
 from trl_lens.schema.frames import Floats, Frame
 
 STEPS, ROWS, LENGTH, SNAPSHOTS = 40, 2, 48, 4
@@ -84,14 +85,15 @@ def compare(name: str, method: str, plane: str, data: Path) -> str:
     model, optimizer = load(name, method)
     trainable = {n: p for n, p in plain_parameters(model).items() if p.requires_grad}
     weights = Weights(Anatomy(model), trainable)
-    trajectory = Trajectory(weights, 0, SNAPSHOTS)
+    trajectory = Trajectory(weights, Pool(weights.ranks), 0, SNAPSHOTS)
     stream = batches(name, data, ROWS, LENGTH)
     loss = partial(loss_of, model, first := next(stream))
     for step in range(1, STEPS + 1):
         loss_of(model, first if step == 1 else next(stream)).backward()
         optimizer.step()
         optimizer.zero_grad()
-        trajectory.record(step, may_wait=True)
+        trajectory.record(step)
+        trajectory.settle(has_waited=False)
     del optimizer
 
     with torch.no_grad(), bench_for(weights, lambda: nullcontext(Objective(loss)), plane) as bench:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trl_lens.probes.probe import Backward, Loss, MicroBatch, Objective, Replay
-from trl_lens.recorder.recorder import Recorder
+from trl_lens.ranks.shards import local
+from trl_lens.recorder.recorder import Recorder, open_recorder
 from trl_lens.recorder.setup import Setup
 from trl_lens.runs.codec import Start
 from trl_lens.settings import Arguments, Settings
@@ -41,38 +42,22 @@ class Lens:
             optimizer.zero_grad()
             lens.after_step()
     ```
+
+    In a job of several processes, every rank makes one.
     """
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, **settings: Unpack[Arguments]
     ) -> None:
         self._settings = Settings.of(**settings)
-        self._optimizer = optimizer
+        self._model, self._optimizer = model, optimizer
         self._shifted = shifts_labels(model)
         self._ends = end_tokens_of(model)
         self._awaits_step = False
-        self._recorder: Recorder | None = None
-        bare = scale_out.bare(optimizer)
-        self._helm = Helm(bare, allow_control=self._settings.allow_control)
-        if not scale_out.is_first_rank():
-            return
-        stamp = f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}"
-        setup = Setup(
-            model=model,
-            optimizer=bare,
-            settings=self._settings,
-            folder=self._settings.save_path or Path("runs", stamp).absolute(),
-            start=Start(uuid.uuid4().hex, time.time_ns()),
-            description={
-                "model": getattr(model, "name_or_path", "") or type(model).__name__,
-                "optimizer": type(bare).__name__,
-                **getattr(bare, "defaults", {}),
-            },
-            unreadable_weights=scale_out.why_unreadable(model),
-            untraceable=scale_out.why_untraceable(model),
-        )
-        self._recorder = Recorder(setup)
-        self._recorder.before_step()
+        self._recorder: Recorder | None = open_recorder(self._setup)
+        self._helm = Helm(scale_out.bare(optimizer))
+        if self._recorder:
+            self._recorder.before_step()
 
     def __enter__(self) -> Self:
         return self
@@ -86,12 +71,12 @@ class Lens:
             recorder.close(error)
 
     def after_backward(
-        self, loss: Losses | float, replay: Callable[[], Losses] | None = None
+        self, loss: Losses | float | None, replay: Callable[[], Losses] | None = None
     ) -> None:
         """Call once a step, when the gradients are complete and before they are clipped.
 
         Args:
-            loss: The step's loss, or its terms by name.
+            loss: The step's loss, or its terms by name. `None` on a pipeline stage without one.
             replay: Computes a loss again, from the model's present weights. Surfaces, curvature
                 and the rate probe need it. If it returns terms by name, their gradients are
                 recorded too. The last argument of a `functools.partial` is taken to be the batch.
@@ -111,18 +96,34 @@ class Lens:
         With `stop_on_critical`, this raises a `RuntimeError` at a critical finding.
         """
         self._awaits_step = False
-        if self._recorder:
-            self._recorder.after_step()
-            self._recorder.before_step()
-        self._helm.follow(self._recorder.steering if self._recorder else None)
-        if self._settings.stop_on_critical:
-            finding = self._recorder.rounds.critical if self._recorder else None
-            device = self._optimizer.param_groups[0]["params"][0].device
-            if scale_out.as_first_rank_says(finding is not None, device):
-                cause = f"{finding.rule}: {finding.message}" if finding else "see the first rank."
-                raise RuntimeError(f"trl-lens: stop_on_critical ends the run. {cause}")
+        if (recorder := self._recorder) is None:
+            return
+        recorder.after_step()
+        recorder.before_step()
+        self._helm.follow(recorder.steering)
+        if recorder.settings.stop_on_critical and (reason := recorder.reason_to_stop()):
+            raise RuntimeError(f"trl-lens: stop_on_critical ends the run. {reason}")
 
-    def _describe(self, loss: Losses | float, replay: Callable[[], Losses] | None) -> Backward:
+    def _setup(self) -> Setup:
+        model, optimizer = self._model, scale_out.bare(self._optimizer)
+        stamp = f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}"
+        return Setup(
+            model=model,
+            optimizer=optimizer,
+            settings=self._settings,
+            folder=self._settings.save_path or Path("runs", stamp).absolute(),
+            start=Start(uuid.uuid4().hex, time.time_ns()),
+            description={
+                "model": getattr(model, "name_or_path", "") or type(model).__name__,
+                "optimizer": type(optimizer).__name__,
+                **getattr(optimizer, "defaults", {}),
+            },
+            **scale_out.wrapping_of(model),
+        )
+
+    def _describe(
+        self, loss: Losses | float | None, replay: Callable[[], Losses] | None
+    ) -> Backward:
         arguments = replay.args if isinstance(replay, partial) else ()
         probe_replay = _as_replay(replay)
         if (probe_batch := self._settings.probe_batch) is not None:
@@ -130,10 +131,10 @@ class Lens:
             if isinstance(replay, partial) and arguments:
                 swapped = partial(replay.func, *arguments[:-1], probe_batch, **replay.keywords)
                 probe_replay = _as_replay(swapped)
-        scales = scale_out.scales(self._optimizer)
+        scales = scale_out.scales(self._model, self._optimizer)
         batch, again = arguments[-1] if arguments else None, _as_replay(replay)
         return Backward(
-            loss=_total(loss).detach(),
+            loss=torch.empty(0) if loss is None else local(_total(loss).detach()),
             replay=again,
             probe_replay=probe_replay,
             tokens=count_tokens(batch, shifted=self._shifted) | count_end_tokens(batch, self._ends),
@@ -152,8 +153,6 @@ def _total(losses: Losses | float) -> Tensor:
 def _as_replay(compute: Callable[[], Losses] | None) -> Replay | str:
     if compute is None:
         return "There is no loss to replay: pass replay= to after_backward."
-    if scale_out.ranks() > 1:
-        return scale_out.SEVERAL_RANKS
 
     def term(name: str) -> Loss:
         return lambda: compute()[name]  # type: ignore[index]

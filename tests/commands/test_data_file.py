@@ -35,7 +35,10 @@ def test_files_as_people_save_them(text, tmp_path):
         (LINES[0].encode("utf-16"), "save it as UTF-8"),
         (f"{LINES[0]}\n\n{LINES[1][:-1]}".encode(), "line 3, is not JSON"),
         (b"prompt,completion\na,b", "line 1, is not JSON"),
-        (b'{"question": "a", "answer": "b"}', "has the fields question, answer.*prompt, completion"),
+        (
+            b'{"question": "a", "answer": "b"}',
+            "has the fields question, answer.*prompt, completion",
+        ),
         (f'{LINES[0]}\n{{"prompt": "a"}}'.encode(), "line 2, has no completion"),
         (b'[{"text": "a"}, {"text": 5}]', "item 2: text must be text"),
     ],

@@ -101,7 +101,7 @@ def test_skipped_fp16_steps_are_a_fault_only_if_they_go_on(broken, rules, tmp_pa
     in_fp16(model, partial(error_of, model), map(regression_batch, range(19)), tmp_path, 2.0**20)
     outcomes = only_run(tmp_path).table("incidents")["outcome"].tolist()
     assert len(outcomes) >= 3
-    assert set(outcomes) == {"survived"}
+    assert set(outcomes) == {"skipped"}
     assert [finding.rule for finding in alarms(reviewed(tmp_path))] == rules
 
 

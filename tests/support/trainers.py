@@ -2,6 +2,7 @@
 
 import datasets
 import peft
+import torch
 import transformers as tf
 import trl
 
@@ -35,6 +36,8 @@ def _saved(model, folder):
     """TRL makes a reference model by loading the policy's again."""
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()  # Only the first rank writes.
     return type(model).from_pretrained(folder)
 
 

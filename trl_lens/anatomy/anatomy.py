@@ -8,8 +8,6 @@ from torch import nn
 
 from trl_lens.anatomy.names import ancestors, plain_modules
 from trl_lens.anatomy.stacks import find_stacks, match_stacks
-from trl_lens.schema.frames import Frame
-from trl_lens.schema.tables import BLOCKS
 
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
 
@@ -79,14 +77,6 @@ class Anatomy:
             return "attention" if any(map(is_attention, holders)) else "mlp"
         is_embedding = "embed" in parameter or any(isinstance(m, nn.Embedding) for m in holders)
         return "embedding" if is_embedding else "other"
-
-    def describe(self, step: int) -> Frame:
-        return BLOCKS.at(
-            step,
-            block=[block.name for block in self.blocks],
-            tower=[block.tower for block in self.blocks],
-            depth=[block.depth for block in self.blocks],
-        )
 
 
 def _name_of(block: nn.Module, names: dict[nn.Module, str]) -> str:

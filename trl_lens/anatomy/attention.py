@@ -41,6 +41,7 @@ class AttentionWatch:
                 batch, heads, queries, keys = logits.shape
                 call = AttentionCall(
                     (batch, heads, queries, keys),
+                    result.shape[-1],
                     logits.device,
                     lambda positions: precise(logits[:, :, positions]),
                     Gradient.of(result, self._hooks),
@@ -78,4 +79,5 @@ def _fused(
         mask = attn_mask.expand(*attn_mask.shape[:-2], queries, keys)[..., positions, :]
         return scores.masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
 
-    return AttentionCall((batch, heads, queries, keys), query.device, logits, context)
+    shape = batch, heads, queries, keys
+    return AttentionCall(shape, value.shape[-1], query.device, logits, context)

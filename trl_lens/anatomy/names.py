@@ -40,6 +40,8 @@ def _walk(module: nn.Module, name: str, seen: set[nn.Module]) -> Iterator[tuple[
 def _wraps(module: nn.Module, attribute: str) -> bool:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return True
+    if type(module).__module__.startswith("deepspeed."):
+        return attribute == "module"
     if type(module).__module__.startswith("peft."):
         return attribute in ("base_model", "model")
     return attribute in _WRAPPED_ATTRIBUTES

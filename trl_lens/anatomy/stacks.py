@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
+from trl_lens.ranks.shards import shape_of
 from trl_lens.settings import SettingError
 
 Stacks = list[list[nn.Module]]
@@ -87,6 +88,6 @@ def _depth(module: nn.Module) -> int:
 
 
 def _is_layer(module: nn.Module) -> bool:
-    has_matrix = any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+    has_matrix = any(len(shape_of(p)) > 1 for p in module.parameters(recurse=False))
     # A layer under an adapter has children, and is still one layer.
     return hasattr(module, "base_layer") or (has_matrix and not any(module.children()))

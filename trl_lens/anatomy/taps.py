@@ -9,13 +9,14 @@ from torch import Tensor
 from trl_lens.anatomy.anatomy import Block
 from trl_lens.anatomy.hooks import Hooks
 from trl_lens.numerics.tensors import wide
+from trl_lens.ranks.shards import local
 
 Listener = Callable[[Tensor], None]
 
 
 def precise(tensor: Tensor, *, copy: bool = False) -> Tensor:
-    """`tensor`, detached and in at least 32 bits."""
-    return tensor.detach().to(wide(tensor.dtype), copy=copy)
+    """This rank's part of `tensor`, detached and in at least 32 bits."""
+    return local(tensor.detach()).to(wide(tensor.dtype), copy=copy)
 
 
 class Gradient:
@@ -70,6 +71,8 @@ class AttentionCall:
 
     shape: tuple[int, int, int, int]
     """(batch, heads, queries, keys)."""
+    width: int
+    """Of one head's output."""
     device: torch.device
     logits: Callable[[Tensor], Tensor]
     """The masked logits of the queries at the given positions."""

@@ -62,7 +62,7 @@ def draw(
             model.delete_adapter(name)  # type: ignore[operator]
     batch = trainer._prepare_input(trainer.data_collator(list(trainer.train_dataset)))
     weights = Weights(Anatomy(model), loading.trainable(model))
-    copies = CopyBudget(Settings.of().snapshot_budget_gib, weights.size * weights.dtype.itemsize)
+    copies = CopyBudget(Settings.of().snapshot_budget_gib, weights)
     least = _LEAST_SNAPSHOTS + _WORKING_COPIES
     if not (room := copies.claim(least, _MOST_SNAPSHOTS + _WORKING_COPIES)):
         raise ValueError(f"{copies.shortage(least)}. Set TRL_LENS_SNAPSHOT_BUDGET_GIB.")

@@ -29,12 +29,13 @@ class PathPlane:
     variance_explained: float
 
 
-def gram(snapshots: Sequence[Tensor], centre: Sequence[Tensor]) -> Floats:
-    """The inner products of the flat `snapshot - centre`, in 64 bits."""
+def gram(snapshots: Sequence[Tensor], centre: Sequence[Tensor], counted: Sequence[bool]) -> Floats:
+    """The inner products of the flat `snapshot - centre` over the `counted` tensors, in 64 bits."""
     total = torch.zeros(len(snapshots), len(snapshots), dtype=torch.float64)
-    for _, differences in _differences(snapshots, centre):
-        precise = differences.double()
-        total += precise @ precise.T
+    for index, _, differences in _differences(snapshots, centre):
+        if counted[index]:
+            precise = differences.double()
+            total += precise @ precise.T
     return total.numpy()
 
 
@@ -42,7 +43,7 @@ def combine(weights: Floats, snapshots: Sequence[Tensor], centre: Sequence[Tenso
     """For each row of `weights`, that sum of the flat `snapshot - centre`."""
     combined = snapshots[0].new_empty(len(weights), len(snapshots[0]))
     factors = torch.from_numpy(weights).to(combined.dtype)
-    for piece, differences in _differences(snapshots, centre):
+    for _, piece, differences in _differences(snapshots, centre):
         combined[:, piece] = factors @ differences
     return combined
 
@@ -90,11 +91,12 @@ def random_walk_variance(points: int) -> float:
 
 def _differences(
     snapshots: Sequence[Tensor], centre: Sequence[Tensor]
-) -> Iterator[tuple[slice, Tensor]]:
+) -> Iterator[tuple[int, slice, Tensor]]:
     """Pieces small enough for the cache, so that no whole copy of the centre is made."""
     start = 0
-    for tensor in centre:
+    for index, tensor in enumerate(centre):
         for part in tensor.detach().reshape(-1).split(_PIECE):
             piece = slice(start, start + len(part))
-            yield piece, torch.stack([snapshot[piece] for snapshot in snapshots]).sub_(part.cpu())
+            rows = torch.stack([snapshot[piece] for snapshot in snapshots])
+            yield index, piece, rows.sub_(part.cpu())
             start = piece.stop

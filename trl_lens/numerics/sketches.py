@@ -39,12 +39,13 @@ def fold(tensor: Tensor, seed: int = 0) -> Tensor:
     return folded
 
 
-def fold_all(tensors: Sequence[Tensor]) -> Tensor:
+def fold_all(tensors: Sequence[Tensor], first_seed: int = 0) -> Tensor:
     """Folds whose sum is a fold of all `tensors` as one vector: shape (groups, `WIDTH`).
 
     They are kept apart so that the caller can subtract before it adds, which loses less.
     """
-    folds = [fold(group, seed) for seed, group in enumerate(_grouped(tensors))]
+    folds = [fold(group, seed) for seed, group in enumerate(_grouped(tensors), first_seed)]
+    folds = folds or [torch.zeros(WIDTH)]
     return torch.stack([folded.to(folds[0].device) for folded in folds])
 
 

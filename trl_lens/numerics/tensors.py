@@ -5,12 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """`dtype`, or 32 bits if it has fewer."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """The first device on which `model` has weights."""
+    return next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
 
 
 def norms(tensors: Sequence[Tensor]) -> Tensor:

@@ -13,16 +13,17 @@ class Accumulation(Probe):
     """Runs once, on the first step that has several micro-batches."""
 
     name = ACCUMULATION.name
+    runs_before_update = True
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         self._done = False
 
-    def after_backward(self, step: Step) -> None:
-        batches = step.backward.micro_batches
-        if self._done or len(batches) < 2:
-            return
-        self._done = True
+    def is_due(self, step: Step) -> bool:
+        return not self._done and len(step.backward.micro_batches) > 1
+
+    def run(self, step: Step) -> None:
+        batches, self._done = step.backward.micro_batches, True
         if step.backward.policy:
             raise NotMeasuredError("A policy's loss is about 0, whatever it is scaled by.")
         losses = []

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from trl_lens.numerics.tensors import wide
 from trl_lens.probes.isolation import RandomState, undisturbed
+from trl_lens.probes.passes import gradients_of
 from trl_lens.probes.probe import Loss, NotMeasuredError, Objective, Replay
 from trl_lens.probes.weights import Direction, Weights
 
@@ -21,8 +22,9 @@ _SECONDS_BEFORE_PROGRESS = 2.0
 class Bench:
     """The real weights are never written to. The parameters point at substitutes for a while.
 
-    The device holds one copy of the trainable parameters for the substitutes, and one for a
-    gradient while the caller keeps it.
+    Shards cannot be pointed elsewhere, so they are overwritten, and restored from a copy. Either
+    way the device holds one more copy of the trainable parameters, and one for a gradient while
+    the caller keeps it. Losses and gradients are those of all ranks' batches together.
     """
 
     def __init__(
@@ -30,12 +32,16 @@ class Bench:
     ) -> None:
         self.weights = weights
         self.objective = objective
-        self.centre = [parameter.data for parameter in weights.parameters]
+        self._live = weights.values()
+        self.centre = [v.clone() for v in self._live] if weights.is_sharded else self._live
         """The real weights."""
         self.evaluations = 0
         self._randomness = randomness
         self._bar = bar
         self._substitutes: list[Tensor] = []
+        self._ranks = weights.ranks
+        mean_weight = self._ranks.total(objective.weight, "a batch's weight") / self._ranks.size
+        self._weight = objective.weight / float(mean_weight) if mean_weight else 1.0
 
     def loss(self, *offsets: Offset) -> float:
         """The loss at the real weights plus each `length * direction`."""
@@ -51,34 +57,45 @@ class Bench:
         """The loss with `tensors`, which match the parameters in device and dtype, as weights."""
         self._point_at(tensors)
         with torch.no_grad():
-            return float(self._evaluate(self.objective.loss))
+            return self._mean(self.evaluate(self.objective.loss))
 
     def gradient(self, *offsets: Offset, of: Loss | None = None) -> tuple[float, list[Tensor]]:
-        """The loss and its gradient. No parameter's `grad` is touched."""
+        """The loss and its gradient."""
         self._point_at(self._displaced(offsets))
-        parameters = self.weights.parameters
-        trainable = [parameter for parameter in parameters if parameter.requires_grad]
         with torch.enable_grad():
-            loss = self._evaluate(of or self.objective.loss)
+            loss = self.evaluate(of or self.objective.loss)
             if not loss.requires_grad:
                 raise NotMeasuredError("The replayed loss has no gradient.")
-            found = torch.autograd.grad(loss, trainable, materialize_grads=True)
-        gradients = dict(zip(trainable, found, strict=True))
-        return float(loss.detach()), [
-            gradients[p].to_dense() if p in gradients else torch.zeros_like(p) for p in parameters
+            found = gradients_of(self._weight * loss, self.weights)
+        gradient = [
+            torch.zeros_like(real) if piece is None else piece
+            for piece, real in zip(found, self.centre, strict=True)
         ]
+        if self._ranks.size > 1 and not self.weights.is_sharded:
+            for index, piece in enumerate(gradient):
+                gradient[index] = piece.contiguous() / self._ranks.size
+            self._ranks.meet("a gradient")
+            for piece in gradient:
+                torch.distributed.all_reduce(piece)
+        return self._mean(loss), gradient
+
+    def evaluate(self, loss: Loss) -> Tensor:
+        """This rank's `loss`, at the weights that were last used."""
+        # Any randomness left in eval mode is then the same at every point.
+        self._randomness.restore()
+        self.evaluations += 1
+        self._bar.update()
+        self._ranks.meet("a pass")
+        return loss().mean()
 
     def reset(self) -> None:
         """Point the parameters at the real weights, and free the substitutes."""
         self._point_at(self.centre)
         self._substitutes = []
 
-    def _evaluate(self, loss: Loss) -> Tensor:
-        # Any randomness left in eval mode is then the same at every point.
-        self._randomness.restore()
-        self.evaluations += 1
-        self._bar.update()
-        return loss().mean()
+    def _mean(self, loss: Tensor) -> float:
+        own = self._weight * float(loss.detach()) if self._weight else 0.0
+        return float(self._ranks.total(own, "a loss")) / self._ranks.size
 
     def _displaced(self, offsets: tuple[Offset, ...]) -> list[Tensor]:
         offsets = tuple(offset for offset in offsets if offset[0])
@@ -97,12 +114,20 @@ class Bench:
         return self._substitutes
 
     def _own_substitutes(self) -> list[Tensor]:
-        self._substitutes = self._substitutes or [torch.empty_like(t) for t in self.centre]
+        if not self._substitutes:
+            sharded = self.weights.is_sharded
+            self._substitutes = self._live if sharded else list(map(torch.empty_like, self.centre))
         return self._substitutes
 
     def _point_at(self, tensors: Direction) -> None:
-        for parameter, tensor in zip(self.weights.parameters, tensors, strict=True):
-            parameter.data = tensor
+        # What FSDP has gathered would be used again, whatever the shards now hold.
+        for module in self.weights.fsdp_modules:
+            module.reshard()
+        if not self.weights.is_sharded:
+            for parameter, tensor in zip(self.weights.parameters, tensors, strict=True):
+                parameter.data = tensor
+        elif tensors is not self._live:
+            torch._foreach_copy_(self._live, list(tensors))
         torch.clear_autocast_cache()
 
 
@@ -113,11 +138,17 @@ def bench_for(weights: Weights, replay: Replay | str, task: str) -> Iterator[Ben
         raise NotMeasuredError(replay)
     if not weights.size:
         raise NotMeasuredError("The model has no trainable parameter.")
+    weights.ranks.meet("a replay")
     with (
         undisturbed(weights.anatomy.model) as randomness,
         replay() as objective,
         tqdm(
-            desc=f"trl-lens: {task}", unit=" passes", leave=False, delay=_SECONDS_BEFORE_PROGRESS
+            desc=f"trl-lens: {task}",
+            unit=" passes",
+            leave=False,
+            mininterval=1,
+            delay=_SECONDS_BEFORE_PROGRESS,
+            disable=weights.ranks.index > 0,
         ) as bar,
     ):
         bench = Bench(weights, objective, randomness, bar)

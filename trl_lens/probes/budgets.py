@@ -8,17 +8,20 @@ from time import perf_counter
 
 import psutil
 
+from trl_lens.probes.weights import Weights
+
 
 class Job(Enum):
     """Work that sets its own pace: its share of the spare time, and a first guess at its cost.
 
-    With a share each, a cheap job cannot starve a dear one. The shares leave a tenth for error.
-    The guess is in forward passes, and errs high.
+    With a share each, a cheap job cannot starve a dear one. The guess is in forward passes, and
+    errs high.
     """
 
     SURFACE = (0.55, 90)
     CURVATURE = (0.2, 350)
     OBJECTIVES = (0.1, 12)
+    TRACING = (0.08, 8)
     PUBLISHING = (0.05, 2)
     UNPACED = (0.0, 0)
     """Runs whatever the budget says, and is not held against it."""
@@ -68,14 +71,21 @@ class TimeBudget:
 
 
 class CopyBudget:
-    """Hands out room on the host, in whole copies of the trainable parameters."""
+    """Hands out room on the host, in whole copies of each rank's trainable parameters.
 
-    def __init__(self, budget_gib: float, copy_bytes: int) -> None:
-        self._copy_gib = copy_bytes / 2**30
-        self._budget_gib = budget_gib
+    The ranks of a machine share its budget, and all go by the rank with the least room.
+    """
+
+    def __init__(self, budget_gib: float, weights: Weights) -> None:
+        copy_gib = weights.local_size * weights.dtype.itemsize * weights.census.neighbours / 2**30
         # Running out of host memory is the one failure that cannot be caught.
-        self._free_gib = psutil.virtual_memory().available / 2**30
-        self.free = int(min(budget_gib, self._free_gib / 2) / self._copy_gib) if copy_bytes else 0
+        free_gib = psutil.virtual_memory().available / 2**30
+        everyone = weights.ranks.gather((copy_gib, free_gib), "the room for copies")
+        self._copy_gib = max(copy for copy, _ in everyone)
+        self._free_gib = min(free for _, free in everyone)
+        self._budget_gib = budget_gib
+        room_gib = min(budget_gib, self._free_gib / 2)
+        self.free = int(room_gib / self._copy_gib) if self._copy_gib else 0
 
     def claim(self, least: int, most: int) -> int:
         """Take up to `most` copies, or none if there is no room for `least`."""

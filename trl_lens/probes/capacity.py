@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from trl_lens.numerics.tensors import device_of
 from trl_lens.probes.probe import Probe, Step, Subject
 from trl_lens.schema.tables import CAPACITY
 
@@ -26,7 +27,7 @@ class Capacity(Probe):
         host = psutil.Process().memory_info().rss + psutil.virtual_memory().available
         with suppress(OSError, ValueError):  # It says "max" where there is no limit.
             host = min(host, int(_CONTAINER_LIMIT.read_text()))
-        device = step.backward.loss.device
+        device = device_of(self.weights.anatomy.model)
         query = getattr(torch.get_device_module(device), "mem_get_info", None)
         step.emit(
             CAPACITY.at(

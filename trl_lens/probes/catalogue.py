@@ -36,4 +36,5 @@ PROBES: tuple[type[Probe], ...] = (
 )
 
 NEED_3D = (Surfaces, Curvature)
-NEED_WEIGHTS = (Noise, Updates, Incidents, Accumulation, Objectives, Rate, Surfaces, Curvature)
+NEED_REPLAYS = (Accumulation, Objectives, Rate, *NEED_3D)
+NEED_WEIGHTS = (Noise, Updates, Incidents, *NEED_REPLAYS)

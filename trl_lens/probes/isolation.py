@@ -3,10 +3,14 @@
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trl_lens.ranks.shards import fsdp_modules
 
 # Buffers that a forward pass changes are small: running statistics, counters, rotary tables.
 # The large ones are masks and quantised weights.
@@ -44,9 +48,11 @@ def undisturbed(model: nn.Module) -> Iterator[RandomState]:
         # The flags alone: an overridden `eval` may do more, such as merge an adapter's weights.
         for module, *_ in modules:
             module.training = False
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), _without_ddp():
             yield randomness
     finally:
+        for sharded in fsdp_modules(model):
+            sharded.reshard()
         for module, training, hooks, own_buffers in modules:
             module.training = training
             module._buffers.update(own_buffers)
@@ -56,3 +62,21 @@ def undisturbed(model: nn.Module) -> Iterator[RandomState]:
         for buffer, saved in buffers:
             buffer.data.copy_(saved)
         randomness.restore()
+
+
+@contextmanager
+def _without_ddp() -> Iterator[None]:
+    """DDP's `forward` talks to the other ranks, and then expects a real backward pass.
+
+    The class is changed, since a user's loss may call a wrapper that the lens was not given.
+    """
+
+    def forward(self: DistributedDataParallel, *arguments: Any, **keywords: Any) -> Any:
+        return self.module(*arguments, **keywords)
+
+    original = DistributedDataParallel.forward
+    DistributedDataParallel.forward = forward  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        DistributedDataParallel.forward = original  # type: ignore[method-assign]

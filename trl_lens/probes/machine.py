@@ -8,7 +8,9 @@ from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import MACHINE
 
 
-def machine_frame(step: Step, training_seconds: float, lens_seconds: float) -> Frame:
+def machine_frame(
+    step: Step, device: torch.device, training_seconds: float, lens_seconds: float
+) -> Frame:
     tokens = step.tokens.get("tokens")
     return MACHINE.at(
         step.number,
@@ -17,7 +19,7 @@ def machine_frame(step: Step, training_seconds: float, lens_seconds: float) -> F
         step_seconds=training_seconds,
         tokens_per_second=None if tokens is None else tokens / training_seconds,
         host_memory_gib=psutil.Process().memory_info().rss / 2**30,
-        device_memory_gib=_device_memory_gib(step.backward.loss.device),
+        device_memory_gib=_device_memory_gib(device),
         lens_seconds=lens_seconds,
     )
 

@@ -39,23 +39,27 @@ class Noise(Probe):
                 if parameter.requires_grad:
                     self._hooks.on_gradient(parameter, partial(self._keep_norm, index))
 
-    def after_backward(self, step: Step) -> None:
+    def measure(self, step: Step) -> None:
         self._hooks.remove()
         if not self._norms:
             return
         step.hook_seconds += self._hooks.seconds
         if self._hooks.error:
             raise self._hooks.error
-        ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
         # The median, since an unused expert gets fewer gradients and a tied weight may get more.
-        batches = int(np.median([len(found) for found in self._norms.values()])) * ranks
+        passes = int(np.median([len(found) for found in self._norms.values()]))
+        pieces = joined([norm for found in self._norms.values() for norm in found]).cpu().double()
+        squares = float(pieces.square().sum()) / step.backward.loss_scale**2
+        self.pool(squares, partial(self._combine, step, passes))
+
+    def _combine(self, step: Step, passes: int, squares: list[float]) -> None:
+        ranks = self.weights.census.batches
+        batches = passes * ranks
         if batches == 1:
             self._accumulates = False
             step.gap(self.name, "A step is one batch: it needs accumulation or several ranks.")
             return
-        pieces = joined([norm for found in self._norms.values() for norm in found]).cpu().double()
-        # Ranks average their gradients. This rank's squares stand for each of the others'.
-        parts = float(pieces.square().sum()) / step.backward.loss_scale**2 / ranks
+        parts = np.mean(squares) / ranks  # The ranks' gradients are averaged, not added.
         whole = np.square(step.grad_norms[~is_missing(step.grad_norms)], dtype=np.float64).sum()
         ratio = batches * (whole - parts) / max(batches * parts - whole, 0.0) if parts else None
         step.emit(NOISE.at(step.number, batches=batches, signal_to_noise=ratio))

@@ -26,18 +26,16 @@ class Objectives(Probe):
         self._members = np.array(self._blocks)[:, None] == np.array(self.weights.blocks)
         self._members[0] = True
 
-    def after_step(self, step: Step) -> None:
+    def is_due(self, step: Step) -> bool:
         asked = self.subject.settings.plots_at(step.number)
-        if asked or (step.sampled and self.subject.time.allows(Job.OBJECTIVES)):
-            self._measure(step)
+        paced = step.sampled and self.subject.time.allows(Job.OBJECTIVES)
+        return self._has_terms and (asked or paced)
 
     def finish(self, step: Step) -> None:
-        if self._measured_at != step.number:
-            self._measure(step)
+        if self._has_terms and self._measured_at != step.number:
+            self.run(step)
 
-    def _measure(self, step: Step) -> None:
-        if not self._has_terms:
-            return
+    def run(self, step: Step) -> None:
         self._measured_at = step.number
         with (
             self.subject.time.spending(Job.OBJECTIVES),
@@ -71,7 +69,8 @@ class Objectives(Probe):
         )
 
     def _by_block(self, each: Floats) -> Floats:
-        return np.asarray(np.where(self._members, each, 0).sum(axis=1))
+        own = np.where(self._members & self.weights.counted, each, 0).sum(axis=1)
+        return self.weights.ranks.total(own, "sums by block")
 
     def _cosines(self, a: Floats, b: Floats) -> Floats:
         ab, aa, bb = (self._by_block((u * v).sum(axis=1)) for u, v in ((a, b), (a, a), (b, b)))

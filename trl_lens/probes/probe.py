@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -11,9 +11,12 @@ from torch.optim import Optimizer
 
 from trl_lens.probes.budgets import CopyBudget, TimeBudget
 from trl_lens.probes.weights import Weights
+from trl_lens.ranks.pool import Pool
 from trl_lens.schema.frames import MISSING, Floats, Frame
 from trl_lens.schema.tables import NOT_MEASURED
 from trl_lens.settings import Settings
+
+T = TypeVar("T")
 
 Loss = Callable[[], Tensor]
 """Computes a loss on a fixed batch, at whatever weights the model has."""
@@ -24,6 +27,8 @@ class Objective:
     loss: Loss
     terms: Callable[[], Mapping[str, Loss]] = dict
     """The named parts that add up to the loss, if it has any."""
+    weight: float = 1.0
+    """How much this rank's batch counts against the others'."""
 
 
 Replay = Callable[[], AbstractContextManager[Objective]]
@@ -43,7 +48,9 @@ class Subject:
     settings: Settings
     time: TimeBudget
     copies: CopyBudget
+    pool: Pool
     warmup_steps: int = 0
+    compiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,7 @@ class Backward:
     """What the training loop knows once a step's gradients are complete."""
 
     loss: Tensor
+    """This rank's. It is empty on a stage of a pipeline that has none."""
     replay: Replay | str
     """This step's batch, or why it cannot be replayed."""
     probe_replay: Replay | str
@@ -89,16 +97,17 @@ class Step:
     number: int
     sampled: bool
     next_is_sampled: bool
+    frames: list[Frame]
+    """On their way out. Steps share the list, since pooled figures may come a step late."""
     backward: Backward = field(init=False)
-    frames: list[Frame] = field(default_factory=list)
+    due: set[str] = field(default_factory=set)
+    """The probes that all ranks will `run`, by name."""
     rates: list[float] = field(default_factory=list)
     """The learning rate of each of the optimiser's groups."""
     grad_norms: Floats = field(default_factory=lambda: np.empty(0))
     tokens: dict[str, float] = field(default_factory=dict)
     loss: float = MISSING
     update_ratio: float = MISSING
-    wants_surface: bool = False
-    """Somebody ordered one."""
     hook_seconds: float = 0.0
     """The lens's time inside the forward and backward passes."""
     waited_seconds: float = 0.0
@@ -123,23 +132,43 @@ class Step:
 
 
 class Probe:
-    """One measurement. A probe that raises anything but `NotMeasuredError` is dropped."""
+    """One measurement. A probe that raises anything but `NotMeasuredError` is dropped.
+
+    Every rank has one. Only `run` and `finish` may send messages or replay a batch: the other
+    phases work on the rank's own tensors, and `pool` what they find.
+    """
 
     name: ClassVar[str]
     """What is lost without it, for `not_measured`."""
+    runs_before_update: ClassVar[bool] = False
+    """Whether `run` follows `after_backward`, and not `after_step`."""
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.weights = subject.weights
 
+    def pool(self, share: T, combine: Callable[[list[T]], None]) -> None:
+        """Have `combine` called with each rank's `share`, by the next `after_backward`."""
+        self.subject.pool.add(self.name, share, combine)
+
     def before_step(self, step: Step) -> None:
         """Before the step's first forward pass."""
 
-    def after_backward(self, step: Step) -> None:
+    def measure(self, step: Step) -> None:
         """The gradients are complete, and not yet clipped."""
+
+    def is_due(self, step: Step) -> bool:
+        """Whether to `run` in this step. The first rank's answer holds for all."""
+        return False
+
+    def after_backward(self, step: Step) -> None:
+        """As `measure`, but the step now has the whole run's loss and norms."""
 
     def after_step(self, step: Step) -> None:
         """The weights have moved, and the gradients may be gone."""
+
+    def run(self, step: Step) -> None:
+        """Work that all ranks do together."""
 
     def finish(self, step: Step) -> None:
         """Training ended well, and `step` was its last."""

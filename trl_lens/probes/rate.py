@@ -30,6 +30,7 @@ class Rate(Probe):
     """
 
     name = RATE_PROBE.name
+    runs_before_update = True
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
@@ -37,18 +38,23 @@ class Rate(Probe):
         self._anchor: Tensor | None = None
         self._first = max(_FIRST_STEP, subject.warmup_steps + _WINDOW + 1)
 
+    def is_due(self, step: Step) -> bool:
+        return bool(self._ordinal(step.number)) and self._anchor is not None
+
     def after_backward(self, step: Step) -> None:
         if self._ordinal(step.number + _WINDOW):
             if isinstance(step.backward.replay, str):
                 raise NotMeasuredError(step.backward.replay)
             if not self._fits:
                 raise NotMeasuredError(f"It needs room: {self.subject.copies.shortage(1)}.")
-            self._anchor = self.weights.flatten(self.weights.parameters)
-        elif (ordinal := self._ordinal(step.number)) and self._anchor is not None:
-            anchor, self._anchor = self._anchor, None
-            early = ordinal <= _UNPACED_PROBES
-            with self.subject.time.spending(Job.UNPACED) if early else nullcontext():
-                self._probe(step, anchor)
+            self._anchor = self.weights.flatten(self.weights.values())
+
+    def run(self, step: Step) -> None:
+        anchor, self._anchor = self._anchor, None
+        assert anchor is not None
+        early = self._ordinal(step.number) <= _UNPACED_PROBES
+        with self.subject.time.spending(Job.UNPACED) if early else nullcontext():
+            self._probe(step, anchor)
 
     def _ordinal(self, step: int) -> int:
         """Which probe falls on `step`, counted from 1, or 0."""
@@ -59,8 +65,8 @@ class Rate(Probe):
 
     def _probe(self, step: Step, anchor: Tensor) -> None:
         travel = self.weights.split(anchor)
-        for piece, parameter in zip(travel, self.weights.parameters, strict=True):
-            piece.neg_().add_(parameter.detach().cpu())
+        for piece, value in zip(travel, self.weights.values(), strict=True):
+            piece.neg_().add_(value.cpu())
         rows = []
         with bench_for(self.weights, step.backward.replay, "learning-rate probe") as bench:
             started = time.perf_counter()

@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trl_lens.anatomy.anatomy import Anatomy, Block
+from trl_lens.anatomy.anatomy import Block
 from trl_lens.anatomy.taps import BlockPass, Crossing
 from trl_lens.numerics.tensors import to_host
 from trl_lens.probes.probe import Step
-from trl_lens.schema.frames import MISSING
+from trl_lens.probes.weights import Weights
+from trl_lens.schema.frames import MISSING, Floats
 from trl_lens.schema.tables import RESIDUALS
 
 _COLUMNS = (
@@ -22,6 +24,8 @@ _COLUMNS = (
     "max_activation",
     "grad_norm",
 )
+# A median over ranks is taken from this many of each rank's quantiles.
+_QUANTILES = 64
 
 
 @dataclass
@@ -34,6 +38,24 @@ class _Pass:
     """(3, real tokens): norm(y - x) / norm(x), cos(x, y) and x . y / y . y."""
     backward: dict[str, Tensor] = field(default_factory=dict)
     """The inner products `yy`, `yx` and `xx` of the gradients at y and at x."""
+
+
+class _Sums(NamedTuple):
+    """One rank's figures for a branch."""
+
+    largest: float
+    tokens: int
+    ratios: Floats
+    """Each stands for an equal number of the tokens."""
+    cosines: float
+    reuses: float
+    backward: dict[str, float]
+
+
+class _Share(NamedTuple):
+    rows: dict[tuple[str, str], _Sums]
+    convolutional: dict[str, bool]
+    """For each of the rank's blocks."""
 
 
 class ResidualTally:
@@ -49,14 +71,22 @@ class ResidualTally:
             _listen(crossing, found)
             self._passes[seen.block][crossing.branch].append(found)
 
-    def emit(self, step: Step, anatomy: Anatomy) -> None:
-        blocks = anatomy.blocks
-        rows = {}
+    def share(self, step: Step, weights: Weights) -> _Share:
+        blocks, rows = weights.anatomy.blocks, {}
         for block in blocks:
             for branch, passes in self._passes.get(block, {}).items():
                 # A pass that had gradients enabled and never got one was not trained on.
                 if trained := [one for one in passes if one.backward or not one.awaits_gradient]:
-                    rows[block.name, branch] = _pooled(trained, step.backward.loss_scale)
+                    thin = weights.ranks.size > 1
+                    rows[block.name, branch] = _summed(trained, step.backward.loss_scale, thin)
+        return _Share(rows, {block.name: block.is_convolutional for block in blocks})
+
+    def emit(self, step: Step, weights: Weights, shares: list[_Share]) -> None:
+        blocks = {name: flag for share in shares for name, flag in share.convolutional.items()}
+        rows = {
+            key: _row([s.rows[key] for s in shares if key in s.rows], weights.census.batches)
+            for key in dict.fromkeys(key for share in shares for key in share.rows)
+        }
         if rows:
             columns = {
                 column: np.array([row.get(column, MISSING) for row in rows.values()], np.float32)
@@ -64,7 +94,7 @@ class ResidualTally:
             }
             names, branches = zip(*rows, strict=True)
             step.emit(RESIDUALS.at(step.number, block=names, branch=branches, **columns))
-        whole = {block.name: rows.get((block.name, "block")) for block in blocks}
+        whole = {name: rows.get((name, "block")) for name in blocks}
         branched = {name for name, branch in rows if branch != "block"}
         gaps = {
             ("residuals", "no training pass with gradients went through it"): [
@@ -74,9 +104,9 @@ class ResidualTally:
                 name for name, row in whole.items() if row and "write_ratio" not in row
             ],
             ("residuals.branch", "no addition to the stream could be told apart in it"): [
-                block.name
-                for block in blocks
-                if whole[block.name] and block.name not in branched and not block.is_convolutional
+                name
+                for name, convolutional in blocks.items()
+                if whole[name] and name not in branched and not convolutional
             ],
             ("residuals.skip_share", "no gradient of its own came back through its input"): [
                 name if branch == "block" else f"{name} ({branch})"
@@ -130,19 +160,47 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
     return torch.dot(first.reshape(-1), second.reshape(-1))
 
 
-def _pooled(passes: list[_Pass], loss_scale: float) -> dict[str, float]:
-    def total(product: str) -> float:
-        return sum(float(one.backward[product]) for one in passes if product in one.backward)
-
-    row = {"max_activation": float(torch.stack([one.largest for one in passes]).max())}
+def _summed(passes: list[_Pass], loss_scale: float, thin: bool) -> _Sums:
     by_token = [one.by_token for one in passes if one.by_token is not None]
-    if by_token and (figures := to_host(torch.cat(by_token, dim=1))[0]).size:
-        ratios, cosines, reuses = figures.astype(np.float64)
+    products = [(name, value) for one in passes for name, value in one.backward.items()]
+    largest, figures, *values = to_host(
+        torch.stack([one.largest for one in passes]).max(),
+        torch.cat(by_token, dim=1) if by_token else torch.empty(3, 0),
+        *(value for _, value in products),
+    )
+    backward: dict[str, float] = defaultdict(float)
+    for (name, _), value in zip(products, values, strict=True):
+        backward[name] += float(value) / loss_scale**2
+    ratios, tokens = figures[0], figures.shape[1]
+    if thin and tokens > _QUANTILES:
+        ratios = np.quantile(ratios, (np.arange(_QUANTILES, dtype=np.float32) + 0.5) / _QUANTILES)
+    cosines, reuses = figures[1:].sum(axis=1, dtype=np.float64)
+    return _Sums(float(largest), tokens, ratios, cosines, reuses, dict(backward))
+
+
+def _row(ranks: list[_Sums], batches: int) -> dict[str, float]:
+    yy, yx, xx = (
+        float(np.mean([own.backward.get(name, 0) for own in ranks])) for name in ("yy", "yx", "xx")
+    )
+    row = {"max_activation": float(np.max([own.largest for own in ranks]))}
+    if tokens := sum(own.tokens for own in ranks):
         row.update(
-            write_ratio=np.median(ratios), influence=1 - cosines.mean(), feature_reuse=reuses.mean()
+            write_ratio=_median([own for own in ranks if own.tokens]),
+            influence=1 - sum(own.cosines for own in ranks) / tokens,
+            feature_reuse=sum(own.reuses for own in ranks) / tokens,
         )
-    if any(one.backward for one in passes):
-        row["grad_norm"] = total("yy") ** 0.5 / loss_scale
-    if total("xx") != 0:
-        row["skip_share"] = total("yx") / total("xx")
+    if any(own.backward for own in ranks):
+        # Each rank's loss is averaged with the others' only after its backward pass.
+        row["grad_norm"] = (yy / batches) ** 0.5
+    if xx != 0:
+        row["skip_share"] = yx / xx
     return row
+
+
+def _median(ranks: list[_Sums]) -> float:
+    ratios = np.concatenate([own.ratios for own in ranks])
+    counts = np.concatenate([np.full(len(o.ratios), o.tokens / len(o.ratios)) for o in ranks])
+    order = ratios.argsort()
+    middles = counts[order].cumsum() - counts[order] / 2
+    median = np.interp(counts.sum() / 2, middles, ratios[order])
+    return float(np.nan if np.isnan(ratios).any() else median)

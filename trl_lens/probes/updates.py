@@ -1,5 +1,7 @@
 """How far, and which way, the optimiser really moved each parameter."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,6 +12,10 @@ from trl_lens.numerics.tensors import joined, norms, to_host, wide
 from trl_lens.probes.probe import Probe, Step, Subject
 from trl_lens.schema.frames import MISSING, Floats, is_missing
 from trl_lens.schema.tables import OPTIMIZER, TOWERS, UPDATES
+
+_Share = tuple[Floats, Floats, float | None]
+"""One rank's part, for each name: (the norms of the update and the weight, the elements changed)
+and the gradients' inner products. Then the norm of its clipped gradients, if they were seen."""
 
 
 class Updates(Probe):
@@ -26,86 +32,106 @@ class Updates(Probe):
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         self._previous: dict[int, Tensor] = {}
-        self._products = np.empty((3, 0), dtype=np.float32)
-        self._before: list[Tensor] = []
+        self._products: Floats = np.empty((3, 0))
+        self._before: list[Tensor] | None = None
         self._weight_norms = torch.empty(0)
-        self._clipped_norm = torch.tensor(MISSING)
+        self._clipped_norm: Tensor | None = None
         self._hooks = Hooks()
 
-    def after_backward(self, step: Step) -> None:
+    def measure(self, step: Step) -> None:
         previous, self._previous = self._previous, {}
         if not (step.sampled or step.next_is_sampled):
             return
+        weights = self.weights
         folds = {
             index: fold(gradient) / step.backward.gradient_scale
-            for index, gradient in self.weights.gradients().items()
+            for index, gradient in weights.gradients().items()
         }
         if step.next_is_sampled:
             self._previous = folds
-        if step.sampled:
-            self._products = self._inner_products(folds, previous)
-            self._before = [sample(parameter).clone() for parameter in self.weights.parameters]
-            self._weight_norms = norms([p.detach() for p in self.weights.parameters])
-            self._clipped_norm = torch.tensor(MISSING)
+        if not step.sampled:
+            return
+        values = list(weights.counted_of(weights.values()).values())
+        self._products = self._inner_products(folds, previous)
+        self._before = [sample(value).clone() for value in values]
+        self._weight_norms, self._clipped_norm = norms(values), None
+        if opaque := weights.census.storage.opaque:
+            step.gap("optimizer.clip_factor", opaque)
+        else:
             self._hooks.before_update(self.subject.optimizer, self._measure_clipped)
 
     def after_step(self, step: Step) -> None:
         self._hooks.remove()
-        before, self._before = self._before, []
-        if not before:
+        before, self._before = self._before, None
+        if before is None:
             return
-        weights = self.weights
+        values = self.weights.counted_of(self.weights.values())
         moves = [
-            sample(parameter).to(wide(old.dtype)) - old
-            for parameter, old in zip(weights.parameters, before, strict=True)
+            sample(value).to(wide(old.dtype)) - old
+            for value, old in zip(values.values(), before, strict=True)
         ]
         counts = joined([torch.count_nonzero(move) for move in moves])
-        sampled_norms, changed, weight_norms, clipped_norm = to_host(
-            norms(moves), counts, self._weight_norms, self._clipped_norm
+        sampled_norms, changed, weight_norms = to_host(norms(moves), counts, self._weight_norms)
+        sizes = np.array([value.numel() for value in values.values()])
+        stands_for = sizes / np.maximum([len(move) for move in moves], 1)
+        figures = np.array(
+            [sampled_norms * np.sqrt(stands_for), weight_norms, changed * stands_for]
         )
-        sizes, sampled = np.array(weights.sizes), np.maximum([len(move) for move in moves], 1)
-        update_norms = (sampled_norms * np.sqrt(sizes / sampled)).astype(np.float32)
+        clipped = None if self._clipped_norm is None else float(self._clipped_norm)
+        share: _Share = self.weights.spread(values, figures, 0), self._products, clipped
+        self.pool(share, partial(self._combine, step))
+
+    def unhook(self) -> None:
+        self._hooks.remove()
+
+    def _combine(self, step: Step, shares: list[_Share]) -> None:
+        weights = self.weights
+        figures = np.array([share[0] for share in shares], dtype=np.float64)
+        update_norms, weight_norms = np.linalg.norm(figures[:, :2], axis=0).astype(np.float32)
+        changed, sizes = figures[:, 2].sum(axis=0), np.array(weights.sizes)
+        products = np.sum([share[1] for share in shares], axis=0)
         step.emit(
             UPDATES.at(
                 step.number,
                 parameter=weights.names,
                 block=weights.blocks,
                 update_ratio=_ratio(update_norms, weight_norms),
-                changed_share=(changed / sampled).astype(np.float32),
-                direction_cosine=_cosine(self._products),
+                changed_share=np.minimum(_ratio(changed, sizes), 1).astype(np.float32),
+                direction_cosine=_cosine(products),
                 update_norm=update_norms,
                 weight_norm=weight_norms,
             )
         )
         gradient_norms = np.where(is_missing(step.grad_norms), 0, step.grad_norms)
+        clipped = np.array([share[2] for share in shares if share[2] is not None])
         step.update_ratio = float(_ratio(_total(update_norms), _total(weight_norms)))
         step.emit(
             OPTIMIZER.at(
                 step.number,
                 update_norm=_total(update_norms),
                 update_ratio=step.update_ratio,
-                changed_share=np.average(changed / sampled, weights=sizes),
-                direction_cosine=_cosine(self._products.sum(axis=1)),
-                clip_factor=_ratio(clipped_norm, _total(gradient_norms)),
+                changed_share=min(changed.sum() / sizes.sum(), 1),
+                direction_cosine=_cosine(products.sum(axis=1)),
+                clip_factor=_ratio(_total(clipped), _total(gradient_norms))
+                if clipped.size
+                else None,
             )
         )
         self._emit_towers(step, gradient_norms, update_norms)
         if not weight_norms.all():
             step.gap("updates.update_ratio", "A weight of zero, as lora_B starts, has no ratio.")
 
-    def unhook(self) -> None:
-        self._hooks.remove()
-
     def _measure_clipped(self, *_: object) -> None:
         self._clipped_norm = norms(list(self.weights.gradients().values())).norm()
 
     def _inner_products(self, now: dict[int, Tensor], before: dict[int, Tensor]) -> Floats:
-        """(3, parameters): now . before, now . now and before . before; 0 where one is absent."""
-        products = np.zeros((3, len(self.weights.names)), dtype=np.float32)
-        if both := [index for index in now if index in before]:
+        """(3, names): now . before, now . now and before . before; 0 where one is absent."""
+        both = [index for index in now if index in before]
+        products = np.empty((3, 0))
+        if both:
             a, b = (joined([folds[i] for i in both]).view(len(both), -1) for folds in (now, before))
-            products[:, both] = to_host((a * b).sum(1), (a * a).sum(1), (b * b).sum(1))
-        return products
+            products = np.array(to_host((a * b).sum(1), (a * a).sum(1), (b * b).sum(1)))
+        return self.weights.spread(both, products, 0)
 
     def _emit_towers(self, step: Step, gradient_norms: Floats, update_norms: Floats) -> None:
         if len({block.tower for block in self.weights.anatomy.blocks}) < 2:

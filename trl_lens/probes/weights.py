@@ -1,6 +1,9 @@
-"""The trainable parameters, as one long vector."""
+"""The trainable parameters, as one long vector of which each rank may hold a part."""
 
+import math
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,48 +11,124 @@ from torch import Tensor, nn
 
 from trl_lens.anatomy.anatomy import Anatomy
 from trl_lens.numerics.tensors import norms, wide
+from trl_lens.ranks.census import Census
+from trl_lens.ranks.shards import fsdp_modules, shape_of
 from trl_lens.schema.frames import MISSING, Floats, Frame
 from trl_lens.schema.tables import PARAMETERS
 
 Direction = Sequence[Tensor]
-"""A vector in the space of the weights: a tensor for each parameter, on any device."""
+"""A vector in the space of the weights: a tensor for each local piece, on any device."""
+
+# One 32-bit sum over a hundred million elements is off by several percent.
+_SUMMED_AT_ONCE = 1 << 18
+
+
+class _Place(NamedTuple):
+    block: str
+    tower: str
+    kind: str
+    size: int
 
 
 class Weights:
-    """Parameters with their names and places. Copies of them are flat vectors on the host."""
+    """Parameters with their names and places. Copies of them are flat vectors on the host.
 
-    def __init__(self, anatomy: Anatomy, parameters: dict[str, nn.Parameter]) -> None:
-        self.anatomy = anatomy
+    `names`, `blocks`, `towers` and `sizes` are the whole run's. They go with `parameters` one for
+    one, except in a pipeline, where `rows` says which are this stage's. With several ranks, the
+    constructor and the methods that say "over the ranks" must be called by all.
+    """
+
+    def __init__(
+        self, anatomy: Anatomy, parameters: dict[str, nn.Parameter], census: Census | None = None
+    ) -> None:
+        census = self.census = census or Census()
+        self.anatomy, self.ranks, self._storage = anatomy, census.ranks, census.storage
         self.parameters = list(parameters.values())
-        self.names = tuple(parameters)
-        self.blocks = tuple(map(anatomy.block_of, self.names))
-        self.towers = tuple(map(anatomy.tower_of, self.names))
-        self.sizes = [parameter.numel() for parameter in self.parameters]
+        self.fsdp_modules = fsdp_modules(anatomy.model)
+        self._pieces = [self._storage.piece(parameter) for parameter in self.parameters]
+        held = {
+            (name, piece): self._place_of(name, parameter)
+            for (name, parameter), piece in zip(parameters.items(), self._pieces, strict=True)
+        }
+        everyone = self.ranks.gather(held, "the parameters")
+        self._places = {name: place for each in everyone for (name, _), place in each.items()}
+        self.names = tuple(self._places)
+        self.blocks = tuple(place.block for place in self._places.values())
+        self.towers = tuple(place.tower for place in self._places.values())
+        self.sizes = [place.size for place in self._places.values()]
         self.size = sum(self.sizes)
+        row_of = {name: row for row, name in enumerate(self.names)}
+        self.rows = np.array([row_of[name] for name in parameters], dtype=int)
+        earlier = {key for each in everyone[: self.ranks.index] for key in each}
+        self.counted = [key not in earlier for key in held]
+        """Of the ranks that hold a piece, only the first counts it."""
+        self.is_sharded = any(self._pieces)
+        self.is_whole = not (self.is_sharded or census.is_pipeline)
+        self._shapes = [value.shape for value in self.values()]
+        self.local_size = sum(shape.numel() for shape in self._shapes)
         dtypes = {wide(parameter.dtype) for parameter in self.parameters}
         self.dtype = torch.float64 if torch.float64 in dtypes else torch.float32
 
-    def gradients(self) -> dict[int, Tensor]:
-        """The gradients that exist, by their parameter's index."""
-        found = enumerate(parameter.grad for parameter in self.parameters)
-        return {i: g.to_dense() if g.is_sparse else g for i, g in found if g is not None}
+    @property
+    def unreplayable(self) -> str:
+        """Why the lens cannot run the model itself, if it cannot."""
+        if self.census.is_pipeline:
+            return "The stages of a pipeline cannot replay a batch."
+        meshes = (getattr(parameter, "device_mesh", None) for parameter in self.parameters)
+        if not self.fsdp_modules and any(m and m.size() < self.ranks.size for m in meshes):
+            return "Tensor parallelism is combined with something other than FSDP2."
+        return self._storage.opaque
 
-    def spread(self, indices: Iterable[int], values: Floats) -> Floats:
-        """A value for each parameter: `values` at `indices`, and no value elsewhere."""
-        spread = np.full(len(self.names), MISSING, dtype=np.float32)
-        spread[list(indices)] = values
+    def values(self) -> list[Tensor]:
+        return [self._storage.value(parameter) for parameter in self.parameters]
+
+    def gradients(self) -> dict[int, Tensor]:
+        """The counted gradients that exist, by their parameter's index."""
+        found = enumerate(map(self._storage.gradient, self.parameters))
+        return {i: g for i, g in found if g is not None and self.counted[i]}
+
+    def counted_of(self, direction: Direction) -> dict[int, Tensor]:
+        return {i: tensor for i, tensor in enumerate(direction) if self.counted[i]}
+
+    def spread(self, indices: Iterable[int], values: Floats, absent: float = MISSING) -> Floats:
+        """Along the last axis, a value for each name: `values` for the parameters at `indices`."""
+        spread = np.full((*values.shape[:-1], len(self.names)), absent, dtype=np.float32)
+        spread[..., self.rows[list(indices)]] = values
         return spread
 
-    def norm(self) -> float:
-        return float(norms([parameter.detach() for parameter in self.parameters]).norm())
+    def norm(self, direction: Direction) -> float:
+        """Over the ranks."""
+        each = norms(list(self.counted_of(direction).values())).cpu().double()
+        return math.sqrt(self.ranks.total(float(each.square().sum()), "a norm"))
+
+    def dots(self, vectors: Tensor, vector: Tensor) -> Tensor:
+        """Each of the flat `vectors` times `vector`, over the ranks, in 64 bits."""
+        total = torch.zeros(len(vectors), dtype=torch.float64)
+        ends = list(accumulate(shape.numel() for shape in self._shapes))
+        spans = zip([0, *ends], ends, self.counted, strict=False)
+        for start, end, counted in [(0, self.local_size, True)] if all(self.counted) else spans:
+            for at in range(start, end, _SUMMED_AT_ONCE) if counted else ():
+                part = slice(at, min(at + _SUMMED_AT_ONCE, end))
+                total += vectors[:, part] @ vector[part]
+        return torch.from_numpy(self.ranks.total(total.numpy(), "inner products"))
+
+    def generator(self, seed: int, index: int, device: Any = "cpu") -> torch.Generator:
+        """For one parameter's piece: copies of a piece get the same numbers, and others do not."""
+        (state,) = np.random.SeedSequence([seed, index, *self._pieces[index]]).generate_state(1)
+        return torch.Generator(device).manual_seed(int(state))
+
+    def randomise(self, flat: Tensor, seed: int) -> Tensor:
+        for index, piece in enumerate(self.split(flat)):
+            piece.normal_(generator=self.generator(seed, index))
+        return flat
 
     def empty(self, *leading: int) -> Tensor:
-        return torch.empty(*leading, self.size, dtype=self.dtype, device="cpu")
+        return torch.empty(*leading, self.local_size, dtype=self.dtype, device="cpu")
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        """Views of `flat` in the parameters' shapes."""
-        pieces = zip(flat.split(self.sizes), self.parameters, strict=True)
-        return [piece.view(parameter.shape) for piece, parameter in pieces]
+        """Views of `flat` in the pieces' shapes."""
+        pieces = flat.split([shape.numel() for shape in self._shapes])
+        return [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
 
     def flatten(self, direction: Direction) -> Tensor:
         flat = self.empty()
@@ -63,6 +142,10 @@ class Weights:
             parameter=self.names,
             block=self.blocks,
             tower=self.towers,
-            kind=[self.anatomy.kind_of(name) for name in self.names],
+            kind=[place.kind for place in self._places.values()],
             size=self.sizes,
         )
+
+    def _place_of(self, name: str, parameter: nn.Parameter) -> _Place:
+        anatomy, size = self.anatomy, math.prod(shape_of(parameter))
+        return _Place(anatomy.block_of(name), anatomy.tower_of(name), anatomy.kind_of(name), size)

@@ -1,8 +1,9 @@
 """The probes of one run."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,61 +11,88 @@ from torch import nn
 
 from trl_lens.anatomy.anatomy import Anatomy
 from trl_lens.anatomy.names import plain_parameters
+from trl_lens.numerics.tensors import device_of
 from trl_lens.probes.activations import Activations
 from trl_lens.probes.budgets import CopyBudget, TimeBudget
-from trl_lens.probes.catalogue import NEED_3D, NEED_WEIGHTS, PROBES
+from trl_lens.probes.catalogue import PROBES
 from trl_lens.probes.probe import NotMeasuredError, Probe, Step, Subject
 from trl_lens.probes.weights import Weights
-from trl_lens.recorder.outlet import Outlet
+from trl_lens.ranks.census import Census
+from trl_lens.ranks.group import RankError
+from trl_lens.ranks.pool import Pool
+from trl_lens.recorder.obstacles import NOTHING_TRAINABLE, obstacles
+from trl_lens.recorder.outlet import Outlet, reason_for
 from trl_lens.recorder.setup import Setup
+from trl_lens.schema.frames import Frame
+
+_RANKS = "ranks"
+
+
+class _News(NamedTuple):
+    """What a rank tells the others once a step, beside its shares of the measurements."""
+
+    has_backward: bool
+    due: set[str]
+    dropped: dict[str, str]
 
 
 class Crew:
-    """Builds the probes that can run, calls them in order, and drops those that fail."""
+    """Builds the probes that can run, calls them in order, and drops those that fail.
 
-    def __init__(self, setup: Setup, anatomy: Anatomy, time: TimeBudget, outlet: Outlet) -> None:
-        self._setup, self._anatomy, self._time, self._outlet = setup, anatomy, time, outlet
-        self._device = setup.device.type
-        self._probes: dict[type[Probe], Probe] = {}
+    A probe that fails on one rank is dropped on all, at the step's one exchange.
+    """
+
+    def __init__(
+        self, setup: Setup, anatomy: Anatomy, census: Census, time: TimeBudget, outlet: Outlet
+    ) -> None:
+        self.frames: list[Frame] = []
+        """For the steps to emit into."""
+        self._setup, self._anatomy, self._census = setup, anatomy, census
+        self._time, self._outlet = time, outlet
+        self._ranks, self._pool = census.ranks, Pool(census.ranks)
+        self._device = device_of(setup.model).type
+        self._probes: dict[str, Probe] = {}
         self._trainable: dict[str, nn.Parameter] = {}
         self._frozen: list[nn.Parameter] = []
-        self._out: set[type[Probe]] = set()
-        for kind, reason in self._obstacles().items():
-            self._out.add(kind)
-            outlet.gap(kind.name, reason)
+        self._out: set[str] = set()
+        self._dropped: dict[str, str] = {}
+        """Failures that the other ranks have not heard of."""
+        self._in_step = False
         if setup.unreadable_weights:
             outlet.warn("gradients", setup.unreadable_weights)
         else:
             self._find_trainable()
-            if not self._trainable:
-                outlet.warn("gradients", "The model has no trainable parameter.")
         self._build()
 
-    def call(self, phase: Callable[[Probe], Callable[[Step], None]], step: Step) -> set[str]:
-        """Run one phase of each probe, pass on what they emit, and return those tables' names."""
-        with (
-            torch.no_grad(),
-            torch.autocast(self._device, enabled=False),
-            np.errstate(all="ignore"),
-        ):
-            for kind, probe in list(self._probes.items()):
-                with self._outlet.containing(probe.name, partial(self._drop, kind)):
-                    try:
-                        phase(probe)(step)
-                    except NotMeasuredError as reason:
-                        step.gap(probe.name, str(reason))
-        frames, step.frames = step.frames, []
-        self._outlet.write(frames)
-        return {frame.table for frame in frames}
+    def before_step(self, step: Step) -> None:
+        self._call(lambda probe: probe.before_step(step), step)
 
-    def follow_unfreezing(self, step: Step) -> None:
-        """Take in parameters that have become trainable. One frozen again keeps its rows."""
-        unfrozen = any(parameter.requires_grad for parameter in self._frozen)
-        if self._setup.unreadable_weights or not (unfrozen or step.sampled):
+    def after_backward(self, step: Step) -> None:
+        """Every rank calls this once a step, even for a step without a backward pass."""
+        due: set[str] = set()
+        if step.has_backward:
+            with self._outlet.containing("gradients", self.close):
+                self._follow_unfreezing(step)
+            self._call(lambda probe: probe.measure(step), step)
+            self._call(lambda probe: due.add(probe.name) if probe.is_due(step) else None, step)
+        self._exchange(step, _News(step.has_backward, due, self._dropped))
+        if not self._in_step:
+            self.unhook()
+            self._outlet.warn("steps", "A step ended without a backward pass that the lens saw.")
             return
-        if self._find_trainable():
-            step.gap("path", "More parameters became trainable, so the path starts again here.")
-            self._build()
+        self._call(lambda probe: probe.after_backward(step), step)
+        self._together(lambda probe: probe.run(step), step, _due(step, before_update=True))
+
+    def after_step(self, step: Step) -> bool:
+        """Returns whether the step was measured."""
+        if self._in_step:
+            self._call(lambda probe: probe.after_step(step), step)
+            self._together(lambda probe: probe.run(step), step, _due(step, before_update=False))
+        return self._in_step
+
+    def finish(self, step: Step) -> None:
+        self._exchange(step, _News(True, set(), self._dropped))
+        self._together(lambda probe: probe.finish(step), step, list(self._probes))
 
     def unhook(self) -> None:
         """Abandon a step that has begun."""
@@ -72,25 +100,81 @@ class Crew:
             probe.unhook()
 
     def close(self) -> None:
-        for kind in list(self._probes):
-            self._drop(kind)
+        for name in list(self._probes):
+            self._drop(name)
+        self._ranks.close()
 
-    def _obstacles(self) -> dict[type[Probe], str]:
-        setup = self._setup
-        found: dict[type[Probe], str] = {}
-        if setup.unreadable_weights:
-            found |= dict.fromkeys(NEED_WEIGHTS, setup.unreadable_weights)
-        if not setup.settings.enable_3d:
-            found |= dict.fromkeys(NEED_3D, "It is switched off by enable_3d=False.")
-        if not self._anatomy.blocks:
-            found[Activations] = (
-                "No repeated blocks were found in the model. If it has some, name them with a "
-                'pattern such as blocks="transformer.h.{layer}".'
-            )
-            self._outlet.warn(Activations.name, found[Activations])
-        elif setup.untraceable:
-            found[Activations] = setup.untraceable
-        return found
+    def _call(self, phase: Callable[[Probe], None], step: Step) -> None:
+        with self._quietly():
+            for name, probe in list(self._probes.items()):
+                with self._containing(name, step):
+                    phase(probe)
+
+    def _together(self, work: Callable[[Probe], None], step: Step, names: list[str]) -> None:
+        """A rank that has just dropped one of `names` still takes part, to say so."""
+        for name in names:
+            if self._ranks.lost or (name not in self._probes and name not in self._dropped):
+                continue
+            with self._quietly(), self._containing(name, step), self._ranks.together(name):
+                if name in self._dropped:
+                    raise NotMeasuredError(self._dropped[name])
+                work(self._probes[name])
+
+    def _exchange(self, step: Step, news: _News) -> None:
+        self._dropped, self._in_step = {}, news.has_backward
+        if self._ranks.lost:
+            return
+        self._pool.add(_RANKS, news, partial(self._hear, step))
+        with self._quietly(), self._outlet.containing(_RANKS, self.close):
+            for name, combine in self._pool.collect(f"step {step.number}"):
+                with self._containing(name, step):
+                    combine()
+
+    def _hear(self, step: Step, everyone: list[_News]) -> None:
+        self._in_step = all(news.has_backward for news in everyone)
+        for rank, news in enumerate(everyone):
+            for name in news.dropped.keys() & self._probes.keys():
+                self._drop(name)
+                self._outlet.warn(name, f"On rank {rank}: {news.dropped[name]}")
+        step.due = everyone[0].due & self._probes.keys()
+
+    @contextmanager
+    def _quietly(self) -> Iterator[None]:
+        """What probes work in. What they have emitted goes out afterwards."""
+        with (
+            torch.no_grad(),
+            torch.autocast(self._device, enabled=False),
+            np.errstate(all="ignore"),
+        ):
+            yield
+        frames, self.frames[:] = list(self.frames), []
+        self._outlet.write(frames)
+
+    @contextmanager
+    def _containing(self, name: str, step: Step) -> Iterator[None]:
+        with self._outlet.containing(name):
+            try:
+                yield
+            except NotMeasuredError as reason:
+                step.gap(name, str(reason))
+            except RankError as error:
+                step.gap(name, f"It was given up: {str(error).rstrip('.')}.")
+                if self._ranks.lost:
+                    self.close()
+                    raise
+            except Exception as error:
+                self._drop(name)
+                self._dropped[name] = reason_for(error)
+                raise
+
+    def _follow_unfreezing(self, step: Step) -> None:
+        """Take in parameters that have become trainable. One frozen again keeps its rows."""
+        if self._setup.unreadable_weights or self._census.is_pipeline or self._ranks.lost:
+            return
+        unfrozen = any(parameter.requires_grad for parameter in self._frozen)
+        if (unfrozen or step.sampled) and self._find_trainable():
+            step.gap("path", "More parameters became trainable, so the path starts again here.")
+            self._build()
 
     def _find_trainable(self) -> bool:
         """Whether the list has grown."""
@@ -101,27 +185,44 @@ class Crew:
         return not known.issuperset(self._trainable.values())
 
     def _build(self) -> None:
-        setup = self._setup
-        weights = Weights(self._anatomy, self._trainable)
-        copy_bytes = weights.size * weights.dtype.itemsize
-        copies = CopyBudget(setup.settings.snapshot_budget_gib, copy_bytes)
+        setup, outlet = self._setup, self._outlet
+        weights = Weights(self._anatomy, self._trainable, self._census)
+        copies = CopyBudget(setup.settings.snapshot_budget_gib, weights)
         subject = Subject(
-            weights, setup.optimizer, setup.settings, self._time, copies, setup.warmup_steps
+            weights=weights,
+            optimizer=setup.optimizer,
+            settings=setup.settings,
+            time=self._time,
+            copies=copies,
+            pool=self._pool,
+            warmup_steps=setup.warmup_steps,
+            compiled=setup.compiled,
         )
+        blocked = obstacles(setup, weights)
         previous, self._probes = self._probes, {}
+        stand_in = Step(outlet.step, False, False, self.frames)
         for kind in PROBES:
-            if kind is Activations and kind in previous:
-                # It does not depend on what is trainable, and is in the middle of a step.
-                self._probes[kind] = previous.pop(kind)
-            elif kind not in self._out and (weights.size or kind not in NEED_WEIGHTS):
-                with self._outlet.containing(kind.name, partial(self._out.add, kind)):
-                    self._probes[kind] = kind(subject)
+            if kind in blocked:
+                outlet.gap(kind.name, blocked[kind])
+            elif kind is Activations and kind.name in previous:
+                # It is in the middle of a step.
+                self._probes[kind.name] = previous.pop(kind.name)
+                self._probes[kind.name].weights = weights
+            elif kind.name not in self._out:
+                with self._containing(kind.name, stand_in):
+                    self._probes[kind.name] = kind(subject)
         for probe in previous.values():
             probe.unhook()
         if weights.size:
-            self._outlet.write([weights.describe(self._outlet.step)])
+            outlet.write([weights.describe(outlet.step)])
+        elif not setup.unreadable_weights:
+            outlet.warn("gradients", NOTHING_TRAINABLE)
 
-    def _drop(self, kind: type[Probe]) -> None:
-        self._out.add(kind)
+    def _drop(self, name: str) -> None:
+        self._out.add(name)
         with suppress(Exception):
-            self._probes.pop(kind).unhook()
+            self._probes.pop(name).unhook()
+
+
+def _due(step: Step, *, before_update: bool) -> list[str]:
+    return [k.name for k in PROBES if k.name in step.due and k.runs_before_update == before_update]

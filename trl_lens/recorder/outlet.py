@@ -16,9 +16,16 @@ logger = logging.getLogger("trl_lens")
 _MOST_REASONS = 20
 
 
+def reason_for(error: Exception) -> str:
+    return f"Stopped by {type(error).__name__}: {str(error).rstrip('.')}."
+
+
 class Outlet:
-    def __init__(self) -> None:
-        self.step = 0
+    """Only the first rank's `speaks`, and has sinks."""
+
+    def __init__(self, step: int = 0, *, speaks: bool = True) -> None:
+        self.step = step
+        self.speaks = speaks
         self._sinks: list[Sink] = []
         self._reasons: dict[str, set[str]] = defaultdict(set)
         self._warned: set[str] = set()
@@ -42,7 +49,7 @@ class Outlet:
 
     def warn(self, what: str, reason: str) -> None:
         """A gap that the user should hear of. One cause is told once, however much it costs."""
-        if reason not in self._warned:
+        if self.speaks and reason not in self._warned:
             self._warned.add(reason)
             logger.warning("trl-lens: %s: %s Training goes on.", what, reason)
         self.gap(what, reason)
@@ -56,7 +63,7 @@ class Outlet:
             logger.debug("trl-lens: %s failed", what, exc_info=True)
             if drop:
                 drop()
-            self.warn(what, f"Stopped by {type(error).__name__}: {str(error).rstrip('.')}.")
+            self.warn(what, reason_for(error))
 
     def _each(self, action: Callable[[Sink], None]) -> None:
         for sink in list(self._sinks):

@@ -4,48 +4,63 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from trl_lens.anatomy.anatomy import Anatomy
+from trl_lens.numerics.tensors import device_of
 from trl_lens.probes.budgets import Job, TimeBudget
 from trl_lens.probes.machine import machine_frame
 from trl_lens.probes.probe import Backward, Step
+from trl_lens.ranks.group import Ranks
 from trl_lens.recorder.crew import Crew
-from trl_lens.recorder.outlet import Outlet
+from trl_lens.recorder.obstacles import NO_BLOCKS
+from trl_lens.recorder.outlet import Outlet, logger
 from trl_lens.recorder.rounds import Rounds
 from trl_lens.recorder.setup import Setup
 from trl_lens.recorder.steering import Steering
-from trl_lens.schema.tables import EVENTS, MACHINE, METRICS, SETTINGS, SURFACE
+from trl_lens.recorder.survey import describe_blocks, survey, with_first_settings
+from trl_lens.schema.tables import EVENTS, MACHINE, METRICS, RESIDUALS, SETTINGS, SURFACE
+from trl_lens.settings import SettingError
 from trl_lens.sinks import sink_openers
 
 _STEPS_BETWEEN_PUBLISHING = 1000
 
 
+def open_recorder(describe: Callable[[], Setup]) -> "Recorder | None":
+    """Every rank must call this. Only a `SettingError` is raised."""
+    ranks = Ranks()
+    try:
+        ranks = Ranks.connect()
+        return Recorder(with_first_settings(describe(), ranks), ranks)
+    except Exception as error:
+        ranks.close()
+        if isinstance(error, SettingError):
+            raise
+        logger.warning("trl-lens: could not start (%r). Training goes on.", error)
+        return None
+
+
 class Recorder:
     """Call `before_step`, `after_backward` and `after_step` for each step, then `close`.
 
-    Only the constructor raises, and only a `SettingError`.
+    Every rank has one, and the first writes. Nothing but the constructor raises.
     """
 
-    def __init__(self, setup: Setup) -> None:
-        settings = self._settings = setup.settings
-        anatomy = Anatomy(setup.model, settings.blocks)
-        self.outlet = Outlet()
-        self.outlet.step = self._published_at = self.steps_done = setup.start.resumed_from
-        for name, open_sink in sink_openers(
-            setup.folder, setup.start, setup.mirror_metrics
-        ).items():
-            with self.outlet.containing(name):
-                self.outlet.add(open_sink())
-        self.rounds = Rounds(self.outlet)
-        own = {f"lens.{name}": value for name, value in settings.model_dump().items()}
-        described = {**setup.description, **own}
-        self.outlet.write(
-            [SETTINGS.at(self.steps_done, name=list(described), value=list(described.values()))]
-            + [anatomy.describe(self.steps_done)] * bool(anatomy.blocks)
-        )
+    def __init__(self, setup: Setup, ranks: Ranks) -> None:
+        settings = self.settings = setup.settings
+        anatomy, census = survey(setup, ranks)
+        self._published_at = self.steps_done = setup.start.resumed_from
+        self._ranks, self._device = ranks, device_of(setup.model)
+        self.outlet = Outlet(self.steps_done, speaks=ranks.index == 0)
+        self._rounds: Rounds | None = None
+        if self.outlet.speaks:
+            self._open_sinks(setup)
+        if blocks := describe_blocks(anatomy, ranks, self.steps_done):
+            self.outlet.write([blocks])
+        else:
+            self.outlet.warn(RESIDUALS.name, NO_BLOCKS)
         self._time = TimeBudget(settings.time_budget)
-        self._crew = Crew(setup, anatomy, self._time, self.outlet)
-        self.steering = Steering(setup, self.outlet)
+        self._crew = Crew(setup, anatomy, census, self._time, self.outlet)
+        self.steering = Steering(setup, ranks, self.outlet)
         self._step: Step | None = None
+        self._awaits_backward = False
         self._last_step: Step | None = None
         self._lens_seconds = 0.0
         self.event("started")
@@ -54,42 +69,51 @@ class Recorder:
     def before_step(self) -> None:
         number = self.outlet.step = self.steps_done + 1
         samples_at = self.steering.settings.samples_at
-        self._step = Step(number, samples_at(number), samples_at(number + 1))
+        self._step = Step(number, samples_at(number), samples_at(number + 1), self._crew.frames)
+        self._awaits_backward = True
         with self._working():
-            self._crew.call(lambda probe: probe.before_step, self._step)
+            self._crew.before_step(self._step)
 
-    def after_backward(self, describe: Callable[[], Backward]) -> None:
+    def after_backward(self, describe: Callable[[], Backward] | None) -> None:
         """`describe` is called here, so that its failures and its time are the lens's."""
-        if (step := self._step) is None or step.has_backward:
+        if (step := self._step) is None or not self._awaits_backward:
             return
-        with self._working(), self.outlet.containing("steps"):
-            step.backward = describe()
-            self._crew.follow_unfreezing(step)
-            self._crew.call(lambda probe: probe.after_backward, step)
+        self._awaits_backward = False
+        with self._working():
+            with self.outlet.containing("steps"):
+                if describe:
+                    step.backward = describe()
+            self._crew.after_backward(step)
 
     def after_step(self) -> None:
+        self.after_backward(None)
         step, self._step = self._step, None
         if step is None:
             return
         self.steps_done = step.number
         with self._working():
             self.steering.take_orders(step)
-        if not step.has_backward:
-            self._crew.unhook()
-            self.outlet.warn("steps", "A step ended without a backward pass that the lens saw.")
-            return
-        self._last_step = step
-        with self._working():
-            drew_surface = SURFACE.name in self._crew.call(lambda probe: probe.after_step, step)
+            if not self._crew.after_step(step):
+                return
+            self._last_step = step
             overdue = step.number - self._published_at >= _STEPS_BETWEEN_PUBLISHING
-            wanted = (drew_surface or overdue) and self._time.allows(Job.PUBLISHING)
-            if wanted or step.wants_surface or self._settings.plots_at(step.number):
+            wanted = (SURFACE.name in step.due or overdue) and self._time.allows(Job.PUBLISHING)
+            if wanted or self.steering.wants_surface or self.settings.plots_at(step.number):
                 self._published_at = step.number
                 with self._time.spending(Job.PUBLISHING):
                     self.outlet.publish()
         self._count_time(step)
-        with self._working():
-            self.rounds.examine()
+        if self._rounds:
+            with self._working():
+                self._rounds.examine()
+
+    def reason_to_stop(self, own: str | None = None) -> str | None:
+        """The first critical finding, or else any rank's `own` reason. Every rank must ask."""
+        if self._rounds and (finding := self._rounds.critical):
+            own = f"{finding.rule}: {finding.message}"
+        with self.outlet.containing("stop_on_critical"):
+            return next(filter(None, self._ranks.gather(own, "stopping")), None)
+        return None
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """Copy in the trainer's own figures."""
@@ -114,14 +138,26 @@ class Recorder:
                 return
             started = time.perf_counter()
             if self._last_step is not None:
-                self._crew.call(lambda probe: probe.finish, self._last_step)
+                self._crew.finish(self._last_step)
             seconds = time.perf_counter() - started
             self.event("finished", f"The closing probes took {seconds:.1f} s.")
         finally:
             self._crew.close()
-            self.rounds.conclude()
+            if self._rounds:
+                self._rounds.conclude()
             self.outlet.publish()
             self.outlet.close()
+
+    def _open_sinks(self, setup: Setup) -> None:
+        openers = sink_openers(setup.folder, setup.start, setup.mirror_metrics)
+        for name, open_sink in openers.items():
+            with self.outlet.containing(name):
+                self.outlet.add(open_sink())
+        self._rounds = Rounds(self.outlet)
+        own = {f"lens.{name}": value for name, value in setup.settings.model_dump().items()}
+        described = {**setup.description, **own}
+        frame = SETTINGS.at(self.steps_done, name=list(described), value=list(described.values()))
+        self.outlet.write([frame])
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -136,4 +172,4 @@ class Recorder:
         self._time.count_step(training, lens)
         self._step_began, self._lens_seconds = ended, 0.0
         with self._working(), self.outlet.containing(MACHINE.name):
-            self.outlet.write([machine_frame(step, training, lens)])
+            self.outlet.write([machine_frame(step, self._device, training, lens)])

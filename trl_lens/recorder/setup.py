@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trl_lens.ranks.shards import Storage
 from trl_lens.runs.codec import Start
 from trl_lens.settings import Settings
 
@@ -30,8 +30,5 @@ class Setup:
     """Why weights and gradients cannot be read, if they cannot."""
     untraceable: str | None = None
     """Why the model's passes cannot be watched, if they cannot."""
-
-    @property
-    def device(self) -> torch.device:
-        devices = (p.device for p in self.model.parameters() if not p.is_meta)
-        return next(devices, torch.device("cpu"))
+    storage: Storage = field(default_factory=Storage)
+    compiled: bool = False

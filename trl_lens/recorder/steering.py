@@ -3,9 +3,10 @@
 import time
 
 from trl_lens.probes.probe import Step
+from trl_lens.ranks.group import Ranks
 from trl_lens.recorder.outlet import Outlet, logger
 from trl_lens.recorder.setup import Setup
-from trl_lens.schema.tables import EVENTS
+from trl_lens.schema.tables import EVENTS, SURFACE
 from trl_lens.steering.inbox import Inbox
 from trl_lens.steering.orders import Action, Order
 
@@ -14,30 +15,38 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 
 
 class Steering:
-    """Without `allow_control` it has no inbox, and so never changes anything."""
+    """Without `allow_control` it has no inbox, and so never changes anything.
 
-    def __init__(self, setup: Setup, outlet: Outlet) -> None:
+    With it, the first rank reads the inbox and tells the others, in one more message a step.
+    """
+
+    def __init__(self, setup: Setup, ranks: Ranks, outlet: Outlet) -> None:
         self.settings = setup.settings
         """As the orders so far have left them."""
         self.rate_factor = 1.0
         """What this step's orders multiply the learning rate by."""
+        self.wants_surface = False
         self.wants_stop = False
-        self._setup, self._outlet = setup, outlet
+        self._setup, self._ranks, self._outlet = setup, ranks, outlet
         self._next_look = 0.0
         self._inbox: Inbox | None = None
-        if setup.settings.allow_control:
+        if setup.settings.allow_control and ranks.index == 0:
             with outlet.containing("control", self.close):
                 self._inbox = Inbox(setup.folder, setup.start)
                 self._inbox.open()
 
     def take_orders(self, step: Step) -> None:
         """Call once the optimiser has stepped, and before the probes hear of it."""
-        self.rate_factor = 1.0
-        if self._inbox is None or time.monotonic() < self._next_look:
+        self.rate_factor, self.wants_surface = 1.0, False
+        if not self.settings.allow_control or self._ranks.lost:
             return
-        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        own: list[Order | None] = []
+        if self._inbox and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+            with self._outlet.containing("control", self.close):
+                own = list(self._inbox.take())
         with self._outlet.containing("control", self.close):
-            for order in self._inbox.take():
+            for order in self._ranks.gather(own, "orders")[0]:
                 if order is None:
                     self._record(step, "refused", "A file in the inbox was not an order.")
                 elif reason := self._why_not(order.action):
@@ -54,7 +63,8 @@ class Steering:
     def _obey(self, order: Order, step: Step) -> None:
         match order.action:
             case Action.SURFACE:
-                step.wants_surface = True
+                step.due.add(SURFACE.name)
+                self.wants_surface = True
             case Action.SAMPLE_EVERY:
                 pace = {"sample_every": int(order.value or 1)}
                 self.settings = self.settings.model_copy(update=pace)
@@ -73,8 +83,10 @@ class Steering:
             group.get("lr") is None for group in setup.optimizer.param_groups
         ):
             return "This optimiser sets its own rate."
-        return setup.unreadable_weights if action in (Action.SURFACE, Action.SCALE_LR) else None
+        hidden = setup.unreadable_weights or setup.storage.opaque
+        return hidden if action in (Action.SURFACE, Action.SCALE_LR) else None
 
     def _record(self, step: Step, kind: str, detail: str) -> None:
-        logger.warning("trl-lens: %s at step %d: %s", kind, step.number, detail)
+        if self._outlet.speaks:
+            logger.warning("trl-lens: %s at step %d: %s", kind, step.number, detail)
         self._outlet.write([EVENTS.at(step.number, kind=kind, detail=detail, time=time.time())])

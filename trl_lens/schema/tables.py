@@ -113,6 +113,7 @@ INCIDENTS = Table(
     module=TEXT,
     outcome=TEXT,
     epoch=NUMBER,
+    rank=INDEX,
     micro_batch=INDEX,
     fingerprint=TEXT,
     worst_rows=TEXT,

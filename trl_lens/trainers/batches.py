@@ -43,6 +43,12 @@ def count_tokens(batch: object, *, shifted: bool) -> dict[str, Tensor]:
     return counts
 
 
+def weight_of(batch: Mapping[str, Any], model: Any) -> float:
+    """How much a batch counts in a mean over ranks: by its tokens if its loss is their mean."""
+    labels = {key: batch[key] for key in ("labels", "shift_labels") if key in batch}
+    return float(count_tokens(labels, shifted=shifts_labels(model)).get("supervised_tokens", 1))
+
+
 def shifts_labels(model: Any) -> bool:
     """Whether `model` is, or wraps, a causal language model."""
     return any(

@@ -19,7 +19,6 @@ _STATE_KEY = "trl_lens"
 def setup_of(trainer: Trainer, settings: Settings) -> Setup:
     tensorboard_folder = _tensorboard_folder(trainer)
     folder = settings.save_path or tensorboard_folder or _default_folder(trainer)
-    wrapped = trainer.model_wrapped
     return Setup(
         model=trainer.model,
         optimizer=scale_out.bare(trainer.optimizer),
@@ -30,8 +29,7 @@ def setup_of(trainer: Trainer, settings: Settings) -> Setup:
         warmup_steps=trainer.args.get_warmup_steps(trainer.state.max_steps),
         mirror_metrics=folder != tensorboard_folder,
         can_stop=True,
-        unreadable_weights=scale_out.why_unreadable(wrapped),
-        untraceable=scale_out.why_untraceable(wrapped),
+        **scale_out.wrapping_of(trainer.model_wrapped),
     )
 
 

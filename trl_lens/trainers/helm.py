@@ -1,12 +1,10 @@
-"""Carries out the orders that change training. Every rank has one, and follows the first."""
+"""Carries out the orders that change training. Every rank has one."""
 
-import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from trl_lens.recorder.steering import Steering
 from trl_lens.steering.orders import RATE_SCALE
-from trl_lens.trainers import scale_out
 
 
 class Helm:
@@ -15,28 +13,20 @@ class Helm:
     Some schedulers overwrite the rate and others build on it, and this way neither sees the change.
     """
 
-    def __init__(self, optimizer: Optimizer, *, allow_control: bool) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._listens = allow_control
         self._hooks: list[RemovableHandle] = []
         self._scheduled: list[object] = []
         # The checkpoint of a run that was steered keeps its scale.
         if any(RATE_SCALE in group for group in getattr(optimizer, "param_groups", ())):
             self._hook()
 
-    def follow(self, steering: Steering | None) -> bool:
-        """Take up the first rank's orders after a step. Returns whether to save and stop."""
-        if not self._listens:
-            return False
-        orders = [steering.rate_factor, steering.wants_stop] if steering else [1.0, False]
-        if scale_out.ranks() > 1:
-            torch.distributed.broadcast_object_list(orders, src=0)
-        factor, stop = orders
-        if factor != 1:
+    def follow(self, steering: Steering) -> None:
+        """Take up a step's orders."""
+        if steering.rate_factor != 1:
             for group in self._optimizer.param_groups:
-                group[RATE_SCALE] = group.get(RATE_SCALE, 1.0) * factor
+                group[RATE_SCALE] = group.get(RATE_SCALE, 1.0) * steering.rate_factor
             self._hook()
-        return bool(stop)
 
     def remove(self) -> None:
         while self._hooks:

@@ -10,7 +10,7 @@ from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.integrations.integration_utils import rewrite_logs
 
 from trl_lens.recorder.outlet import logger
-from trl_lens.recorder.recorder import Recorder
+from trl_lens.recorder.recorder import Recorder, open_recorder
 from trl_lens.settings import Arguments, SettingError, Settings
 from trl_lens.trainers import scale_out
 from trl_lens.trainers.checkpoints import CheckpointGuard
@@ -62,10 +62,9 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         elif self is _first_monitor(trainer):
             batch = self._settings.probe_batch
             self._watch = TrainerWatch(trainer, batch, self._after_backward, self._end)
-            self._guard = CheckpointGuard(trainer, stop_on_critical=self._settings.stop_on_critical)
-            optimizer = scale_out.bare(trainer.optimizer)
-            self._helm = Helm(optimizer, allow_control=self._settings.allow_control)
-            self._trainer = trainer if state.is_world_process_zero else None
+            self._guard = CheckpointGuard(trainer)
+            self._helm = Helm(scale_out.bare(trainer.optimizer))
+            self._trainer = trainer
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if self._watch:
@@ -77,10 +76,11 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         self._after_backward()
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        if self._recorder:
-            self._recorder.after_step()
-        if self._helm and self._helm.follow(self._recorder.steering if self._recorder else None):
-            control.should_save = control.should_training_stop = True
+        if (recorder := self._recorder) and self._helm:
+            recorder.after_step()
+            self._helm.follow(recorder.steering)
+            if recorder.steering.wants_stop:
+                control.should_save = control.should_training_stop = True
         self._guard_checkpoint(control)
 
     def on_epoch_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -113,13 +113,8 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         """The recorder opens late, once the other callbacks have chosen a folder and a W&B run."""
         trainer, self._trainer = self._trainer, None
         if trainer is not None:
-            try:
-                self._recorder = Recorder(setup_of(trainer, self._settings))
-            except SettingError:
-                raise
-            except Exception as error:
-                logger.warning("trl-lens: could not start (%r). Training goes on.", error)
-            else:
+            self._recorder = open_recorder(partial(setup_of, trainer, self._settings))
+            if self._recorder:
                 with self._recorder.outlet.containing("resumes"):
                     self._recorder.outlet.write(start_frames(trainer))
         return self._recorder
@@ -130,8 +125,8 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
             self._recorder.after_backward(partial(self._watch.describe, loss))
 
     def _guard_checkpoint(self, control: Any) -> None:
-        if self._guard:
-            self._guard.check(control, self._recorder.rounds.critical if self._recorder else None)
+        if self._guard and self._recorder:
+            self._guard.check(control, self._recorder)
 
     def _end(self, error: BaseException | None = None) -> None:
         if self._helm:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from trl_lens.probes.probe import Objective
-from trl_lens.trainers.batches import copied
+from trl_lens.trainers.batches import copied, weight_of
 from trl_lens.trainers.patches import patched
 from trl_lens.trainers.policies import around_present_policy
 from trl_lens.trainers.terms import terms_of
@@ -35,7 +35,9 @@ def replay(trainer: Trainer, batch: Mapping[str, Any]) -> Iterator[Objective]:
             stack.enter_context(patched(module, **attributes))
         fixed = _reference_once(trainer, batch)
         fixed |= around_present_policy(trainer, batch, loss)
-        yield Objective(loss, lambda: terms_of(trainer, batch, loss))
+        yield Objective(
+            loss, lambda: terms_of(trainer, batch, loss), weight_of(batch, trainer.model)
+        )
 
 
 @contextmanager
@@ -46,8 +48,11 @@ def bookkeeping_aside(trainer: Trainer) -> Iterator[None]:
     own.update({n: _containers_copied(v) for n, v in before.items() if "dataset" not in n})
     own.update(args=copy.copy(trainer.args), state=copy.copy(trainer.state), log=_say_nothing)
     trainer.args.report_to = []  # TRL's profiler logs every call of `compute_loss`.
+    # Trainers gather their metrics in `compute_loss`, where a rank that failed would hang the rest.
+    alone = dict.fromkeys(("gather", "gather_for_metrics", "pad_across_processes"), _own_part)
     try:
-        yield
+        with patched(trainer.accelerator, reduce=lambda tensor, *_, **__: tensor, **alone):
+            yield
     finally:
         own.clear()
         own.update(before)
@@ -60,6 +65,10 @@ def _containers_copied(value: Any, depth: int = _CONTAINER_DEPTH) -> Any:
     for key, item in value.items() if isinstance(value, dict) else ():
         duplicate[key] = _containers_copied(item, depth - 1)
     return duplicate
+
+
+def _own_part(value: Any, *_: object, **__: object) -> Any:
+    return torch.atleast_1d(value) if isinstance(value, Tensor) else value
 
 
 def _say_nothing(*_: object, **__: object) -> None:

@@ -1,52 +1,46 @@
-"""What wrappers, ranks and loss scaling mean for the lens."""
+"""What wrappers and loss scaling mean for the lens."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
-SEVERAL_RANKS = "Batches are not replayed when training runs in several processes."
+from trl_lens.ranks.shards import Storage
+from trl_lens.trainers.zero import ZeroStorage, engine_in
 
 
-def ranks() -> int:
-    distributed = torch.distributed
-    return distributed.get_world_size() if distributed.is_initialized() else 1
+class Wrapping(TypedDict):
+    """The fields of `Setup` that follow from how a model is wrapped for training."""
+
+    storage: Storage
+    unreadable_weights: str | None
+    untraceable: str | None
+    compiled: bool
 
 
-def is_first_rank() -> bool:
-    return ranks() == 1 or torch.distributed.get_rank() == 0
+def wrapping_of(model: nn.Module) -> Wrapping:
+    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
+    return Wrapping(
+        storage=ZeroStorage() if engine_in(model) else Storage(),
+        unreadable_weights="FSDP1 flattens the weights. FSDP2 is supported."
+        if "FullyShardedDataParallel" in kinds
+        else None,
+        untraceable="DataParallel runs copies of the model in threads. Use DDP."
+        if "DataParallel" in kinds
+        else None,
+        compiled=any(
+            hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+            for module in model.modules()
+        ),
+    )
 
 
-def as_first_rank_says(flag: bool, device: torch.device) -> bool:
-    """The first rank's `flag`. Every rank must ask."""
-    if ranks() == 1:
-        return flag
-    shared = torch.tensor(int(flag), device=device)
-    torch.distributed.broadcast(shared, src=0)
-    return bool(shared)
-
-
-def why_unreadable(model: nn.Module) -> str | None:
-    """Why the weights and gradients of `model`, as wrapped for training, cannot be read."""
-    wrappers = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
-    if "DeepSpeedEngine" in wrappers:
-        return "DeepSpeed keeps the gradients to itself."
-    sharded = any(type(parameter.data).__name__ == "DTensor" for parameter in model.parameters())
-    if sharded or wrappers & {"FullyShardedDataParallel", "FSDPModule"}:
-        return "The weights are sharded over ranks."
-    return None
-
-
-def why_untraceable(model: nn.Module) -> str | None:
-    """Why hooks must stay off `model`, as wrapped for training."""
-    for module in model.modules():
-        if hasattr(module, "_orig_mod") or module._compiled_call_impl is not None:
-            return "The model is compiled, and watching its passes would change them."
-        if isinstance(module, nn.DataParallel):
-            return "DataParallel runs copies of the model in threads. Use DDP."
-    return None
+def holds_whole_weights(model: nn.Module) -> bool:
+    wrapping = wrapping_of(model)
+    storage = wrapping["storage"]
+    hidden = wrapping["unreadable_weights"] or storage.opaque
+    return not (hidden or any(map(storage.piece, model.parameters())))
 
 
 def bare(optimizer: Any) -> Optimizer:
@@ -62,8 +56,11 @@ class Scales:
     gradients: float = 1.0
 
 
-def scales(optimizer: Any) -> Scales:
-    """The fp16 loss scale of an Accelerate optimiser, and whether gradients still carry it."""
+def scales(model: nn.Module, optimizer: Any) -> Scales:
+    """The fp16 loss scale of Accelerate or DeepSpeed, and whether gradients still carry it."""
+    if engine := engine_in(model):
+        scale = float(getattr(engine.optimizer, "loss_scale", 1.0))
+        return Scales(scale, scale)
     scaler = getattr(optimizer, "scaler", None)
     if scaler is None or not scaler.is_enabled():
         return Scales()

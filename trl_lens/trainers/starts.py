@@ -28,7 +28,7 @@ def start_frames(trainer: Trainer) -> Iterator[Frame]:
     optimizer = scale_out.bare(trainer.optimizer)
     saved = state.stateful_callbacks.get(_STATE_KEY, {})
     logged = [entry["learning_rate"] for entry in state.log_history if "learning_rate" in entry]
-    readable = scale_out.why_unreadable(trainer.model_wrapped) is None
+    readable = scale_out.holds_whole_weights(trainer.model_wrapped)
     yield RESUMES.at(
         state.global_step,
         optimizer_step=_steps_taken(trainer) if readable else None,
@@ -43,7 +43,7 @@ def start_frames(trainer: Trainer) -> Iterator[Frame]:
 
 def note_weights(state: TrainerState, model: nn.Module) -> None:
     """Leave a figure in the checkpoint by which a later start knows the weights again."""
-    if scale_out.why_unreadable(model) is None:
+    if scale_out.holds_whole_weights(model):
         state.stateful_callbacks[_STATE_KEY] = {
             "step": state.global_step,
             "scale": _weight_scale(model),

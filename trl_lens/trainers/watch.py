@@ -17,6 +17,7 @@ from trl_lens.trainers.micro_batches import MicroBatches
 from trl_lens.trainers.patches import patched
 from trl_lens.trainers.policies import PolicyFigures, has_signal, is_policy_trainer
 from trl_lens.trainers.replay import replay
+from trl_lens.trainers.zero import engine_in
 
 
 class TrainerWatch:
@@ -40,6 +41,7 @@ class TrainerWatch:
         self._batch: Mapping[str, Any] | None = None
         self._losses: list[Tensor] = []
         self._tokens: list[dict[str, Tensor]] = []
+        self._engine = engine_in(trainer.model_wrapped)
         self._patches = ExitStack()
         self._wrap(trainer, "_run_epoch", self._run_epoch)
         self._wrap(trainer, "training_step", self._training_step)
@@ -49,6 +51,10 @@ class TrainerWatch:
         # because the Trainer calls it even with clipping off.
         self._wrap(trainer, "_clip_grad_norm", self._clip)
         self._wrap(trainer.accelerator, "clip_grad_norm_", self._clip)
+        # DeepSpeed clips and steps by itself, inside `training_step`.
+        if engine := self._engine:
+            self._wrap(engine, "backward", self._engine_backward)
+            self._wrap(engine, "step", self._engine_step)
 
     def remove(self) -> None:
         self._patches.close()
@@ -59,14 +65,13 @@ class TrainerWatch:
         self._held.begin_step()
 
     def take_loss(self) -> Tensor | None:
-        """The step's loss, the first time that it is asked for. Every rank must ask."""
+        """This rank's loss in the step, the first time that it is asked for."""
         losses, self._losses = self._losses, []
         self._held.end_backward()
         if not losses:
             return None
         # `training_step` has divided each by the number of micro-batches, where that is due.
-        total = torch.stack(losses).float().sum()
-        return total if scale_out.ranks() == 1 else self._trainer.accelerator.reduce(total, "mean")
+        return torch.stack(losses).float().sum()
 
     def describe(self, loss: Tensor) -> Backward:
         trainer = self._trainer
@@ -76,7 +81,7 @@ class TrainerWatch:
         tokens: dict[str, Any] = Counter()
         for counts in (*self._tokens, self._held.counts()):
             tokens.update(counts)
-        scales = scale_out.scales(trainer.optimizer)
+        scales = scale_out.scales(trainer.model_wrapped, trainer.optimizer)
         return Backward(
             loss=loss,
             replay=self._replay_of(self._batch),
@@ -90,8 +95,6 @@ class TrainerWatch:
         )
 
     def _replay_of(self, batch: Mapping[str, Any] | None) -> Replay | str:
-        if scale_out.ranks() > 1:
-            return scale_out.SEVERAL_RANKS
         if batch is None or self._batch is None:
             name = type(self._trainer).__name__
             return f"{name} does not get its loss from compute_loss, so there is none to replay."
@@ -116,8 +119,18 @@ class TrainerWatch:
             loss = original(*arguments, **keywords)
         finally:
             self._in_training_step = False
-        self._losses.append(torch.as_tensor(loss).detach().mean())
+        if not self._engine:
+            self._losses.append(torch.as_tensor(loss).detach().mean())
         return loss
+
+    def _engine_backward(self, original: Callable[..., Any], loss: Tensor, **keywords: Any) -> Any:
+        self._losses.append(loss.detach().mean())
+        return original(loss, **keywords)
+
+    def _engine_step(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if self._engine.is_gradient_accumulation_boundary():
+            self._on_gradients()
+        return original(*arguments, **keywords)
 
     def _compute_loss(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         inputs = arguments[1] if len(arguments) > 1 else keywords.get("inputs")

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +16,10 @@ from trl_lens.numerics.tensors import norms
 from trl_lens.probes.activations import Activations
 from trl_lens.probes.budgets import Job
 from trl_lens.probes.incidents.identity import fingerprint, tensors_of, worst_rows
-from trl_lens.probes.incidents.trail import Follower, Trail
-from trl_lens.probes.isolation import RandomState, undisturbed
-from trl_lens.probes.probe import MicroBatch, NotMeasuredError, Probe, Step, Subject
+from trl_lens.probes.incidents.trail import Follower
+from trl_lens.probes.isolation import RandomState
+from trl_lens.probes.passes import as_trained
+from trl_lens.probes.probe import MicroBatch, Probe, Step, Subject
 from trl_lens.schema.frames import is_missing
 from trl_lens.schema.tables import INCIDENTS
 
@@ -42,6 +44,7 @@ class Incidents(Probe):
     """On a healthy step it only keeps the random state, and does not wait for the device."""
 
     name = INCIDENTS.name
+    runs_before_update = True
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
@@ -59,22 +62,26 @@ class Incidents(Probe):
     def after_backward(self, step: Step) -> None:
         each = step.grad_norms[~is_missing(step.grad_norms)]
         norm = float(np.linalg.norm(each.astype(np.float64)))
-        finite = math.isfinite(norm) and math.isfinite(step.loss)
+        finite = math.isfinite(norm) and _is_sound(step.loss)
         spiked = is_spike(norm, list(self._norms))
         self._norms.append(norm)
-        if self._poisoned or (finite and not spiked):
-            return
-        self._row = {"kind": "spike" if finite else "non-finite"}
-        if not finite and (broken := self._first_broken()):
+        if not self._poisoned and (spiked or not finite):
+            self._row = {"kind": "spike" if finite else "non-finite"}
+            step.due.add(self.name)  # Every rank has the same figures, and so does the same.
+
+    def run(self, step: Step) -> None:
+        has_norm = math.isfinite(self._norms[-1])
+        if self._row["kind"] == "non-finite" and (broken := self._first_broken()):
             self._row |= {"phase": "update", "module": broken.rpartition(".")[0]}
             return
-        if not math.isfinite(norm) and self.subject.settings.stop_on_critical:
+        can_withhold = not self.weights.census.storage.opaque
+        if not has_norm and self.subject.settings.stop_on_critical and can_withhold:
             self._hooks.before_update(self.subject.optimizer, self._withhold)
         batches = step.backward.micro_batches
-        if len(batches) == 1:
+        if len(batches) == 1 and self.weights.census.batches == 1:
             self._row |= self._identity(batches, 0, [])
         # The steps that a loss scaler skips must not use up the replay of a bad loss.
-        if self._paces[math.isfinite(norm), math.isfinite(step.loss)].allows(step.number):
+        if self._paces[has_norm, _is_sound(step.loss)].allows(step.number):
             with self.subject.time.spending(Job.UNPACED):
                 self._replay(step)
 
@@ -82,8 +89,11 @@ class Incidents(Probe):
         self._hooks.remove()
         row, self._row = self._row, {}
         if row.get("kind") == "non-finite":
-            self._poisoned = bool(self._first_broken())
-            row.setdefault("outcome", "poisoned" if self._poisoned else "survived")
+            with self.weights.ranks.together("an incident's outcome"):
+                self._poisoned = bool(self._first_broken())
+            overflowed = step.backward.loss_scale != 1 and not math.isfinite(self._norms[-1])
+            unharmed = "skipped" if overflowed else "survived"
+            row.setdefault("outcome", "poisoned" if self._poisoned else unharmed)
         if row:
             step.emit(INCIDENTS.at(step.number, **row))
 
@@ -91,10 +101,10 @@ class Incidents(Probe):
         self._hooks.remove()
 
     def _first_broken(self) -> str:
-        finite = norms([p.detach() for p in self.weights.parameters]).isfinite().tolist()
-        return next(
-            (name for name, ok in zip(self.weights.names, finite, strict=True) if not ok), ""
-        )
+        weights = self.weights
+        own = weights.rows[~norms(weights.values()).isfinite().cpu().numpy()].tolist()
+        rows = [row for each in weights.ranks.gather(own[:1], "broken weights") for row in each]
+        return weights.names[min(rows)] if rows else ""
 
     def _withhold(self, optimizer: Optimizer, *_: object) -> None:
         """The run is about to be stopped, so leave it the weights that were still good."""
@@ -104,49 +114,24 @@ class Incidents(Probe):
             self._row["outcome"] = "withheld"
 
     def _replay(self, step: Step) -> None:
-        try:
-            trails = self._trails(step)
-        except RuntimeError as error:  # Out of memory, or reentrant checkpointing.
-            reason = str(error).partition("\n")[0]
-            raise NotMeasuredError(f"The step could not be replayed: {reason}") from error
-        index = max(range(len(trails)), key=lambda i: (bool(trails[i].phase), trails[i].grad_norm))
-        worst = trails[index]
-        self._row |= {"phase": worst.phase, "module": worst.module}
-        self._row |= self._identity(step.backward.micro_batches, index, worst_rows(worst.by_row))
-
-    def _trails(self, step: Step) -> list[Trail]:
-        """Run the micro-batches as they ran: in training mode, from the same random state."""
-        anatomy, backward = self.weights.anatomy, step.backward
-        if not backward.micro_batches:
-            raise NotMeasuredError("The step's batch is not known, so it cannot be replayed.")
+        weights = self.weights
         # A sampled step has had its heads measured already.
-        stand_in = Step(step.number, bool(anatomy.blocks) and not step.sampled, False)
-        stand_in.backward = backward
-        activations = Activations(self.subject)
-        modes = [(module, module.training) for module in anatomy.model.modules()]
-        with undisturbed(anatomy.model):
-            for module, training in modes:
-                module.training = training
-            self._randomness.restore()
-            try:
-                activations.before_step(stand_in)
-                trails = [
-                    self._trail(batch, backward.loss_scale) for batch in backward.micro_batches
-                ]
-                activations.after_backward(stand_in)
-            finally:
-                activations.unhook()
-        step.frames += stand_in.frames
-        return trails
-
-    def _trail(self, batch: MicroBatch, loss_scale: float) -> Trail:
-        if isinstance(batch.as_trained, str):
-            raise NotMeasuredError(batch.as_trained)
-        rows = next(map(len, tensors_of(batch.contents)), 0)
-        trainable = [p for p in self.weights.parameters if p.requires_grad]
-        with batch.as_trained() as objective:
-            follower = Follower(self.weights.anatomy, rows)
-            return follower.follow(lambda: loss_scale * objective.loss(), trainable)
+        unseen = weights.anatomy.blocks and not (step.sampled or self.subject.compiled)
+        with (
+            as_trained(step, weights, self._randomness) as losses,
+            Activations(self.subject).watching(step) if unseen else nullcontext(),
+        ):
+            trails = [
+                Follower(weights, rows=next(map(len, tensors_of(batch.contents)), 0)).follow(loss)
+                for batch, loss in losses
+            ]
+        index = max(range(len(trails)), key=lambda i: trails[i].badness)
+        worst = trails[index]
+        row = self._identity(step.backward.micro_batches, index, worst_rows(worst.by_row))
+        row |= {"phase": worst.phase, "module": worst.module}
+        everyone = weights.ranks.gather((worst.badness, row), "the worst batch")
+        rank = max(range(len(everyone)), key=lambda i: everyone[i][0])
+        self._row |= everyone[rank][1] | {"rank": rank if len(everyone) > 1 else None}
 
     def _identity(
         self, batches: Sequence[MicroBatch], index: int, rows: list[int]
@@ -162,3 +147,7 @@ class Incidents(Probe):
             "worst_rows": " ".join(map(str, rows)),
             "text": text,
         }
+
+
+def _is_sound(loss: float) -> bool:
+    return math.isfinite(loss) or bool(is_missing(loss))

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from trl_lens.anatomy.anatomy import Anatomy
 from trl_lens.anatomy.hooks import Arguments, Hooks, Keywords
 from trl_lens.numerics.tensors import norms, wide
+from trl_lens.probes.passes import gradients_of
 from trl_lens.probes.probe import Loss
+from trl_lens.probes.weights import Weights
+from trl_lens.ranks.shards import local
 
 
 @dataclass
@@ -24,12 +26,18 @@ class Trail:
     by_row: Tensor | None = None
     """How much each row is to blame: its gradient's norm in the stream, or whether it broke."""
 
+    @property
+    def badness(self) -> tuple[bool, bool, float]:
+        """A pass that broke on its way forward is the cause of those that broke on the way back."""
+        return self.phase in ("forward", "loss"), bool(self.phase), self.grad_norm
+
 
 class Follower:
     """Each node of the autograd graph belongs to the innermost module that was running when it
     was made. That places a bad gradient even where it is born between a module's children."""
 
-    def __init__(self, anatomy: Anatomy, rows: int) -> None:
+    def __init__(self, weights: Weights, rows: int) -> None:
+        anatomy, self._weights = weights.anatomy, weights
         self._names = {module: name for name, module in anatomy.modules.items()}
         self._blocks = {block.module for block in anatomy.blocks}
         self._rows = rows
@@ -38,7 +46,7 @@ class Follower:
         self._stream: Tensor | None = None
         self._trail = Trail()
 
-    def follow(self, loss: Loss, parameters: list[nn.Parameter]) -> Trail:
+    def follow(self, loss: Loss) -> Trail:
         """No parameter's `grad` is touched."""
         hooks = Hooks()
         try:
@@ -48,24 +56,25 @@ class Follower:
             with torch.enable_grad():
                 value = loss().mean()
             hooks.remove()
-            if not value.isfinite():
+            if not local(value).isfinite():
                 self._blame("loss", "")
             if value.requires_grad:
-                self._backward(value, parameters, hooks)
+                self._backward(value, hooks)
         finally:
             hooks.remove()
         if hooks.error:
             raise hooks.error
         return self._trail
 
-    def _backward(self, loss: Tensor, parameters: list[nn.Parameter], hooks: Hooks) -> None:
+    def _backward(self, loss: Tensor, hooks: Hooks) -> None:
         self._claim([loss], "")
         for node, owner in self._owners.items():
             hooks.on_gradient(node, partial(self._check_gradients, owner))
         if self._stream is not None:
             hooks.on_gradient(self._stream, self._weigh_rows)
-        found = torch.autograd.grad(loss, parameters, allow_unused=True)
-        gradients = [gradient.to_dense() for gradient in found if gradient is not None]
+        gradients = [g for g in gradients_of(loss, self._weights) if g is not None]
+        if self._weights.fsdp_modules and self._trail.by_row is not None:
+            gradients = [self._trail.by_row]  # FSDP has mixed the other ranks' into the weights'.
         self._trail.grad_norm = float(norms(gradients).norm())
 
     def _enter(self, module: nn.Module, arguments: Arguments, keywords: Keywords) -> None:
@@ -93,21 +102,21 @@ class Follower:
 
     def _check_values(self, tensors: list[Tensor], module: str) -> None:
         for tensor in tensors:
-            if not self._trail.phase and (broken := ~tensor.detach().isfinite()).any():
+            if not self._trail.phase and (broken := ~local(tensor.detach()).isfinite()).any():
                 self._blame("forward", module)
                 if tensor.shape[:1] == (self._rows,):
                     self._trail.by_row = broken.reshape(self._rows, -1).any(dim=1).float()
 
     def _check_gradients(self, owner: str, passed_on: Arguments, _: Arguments) -> None:
         if not self._trail.phase and any(
-            not g.to_dense().isfinite().all() for g in _floats(passed_on)
+            not local(g).to_dense().isfinite().all() for g in _floats(passed_on)
         ):
             self._blame("backward", owner)
 
     def _weigh_rows(self, gradient: Tensor) -> None:
         if self._trail.by_row is None:
             self._trail.by_row = (
-                gradient.reshape(self._rows, -1).to(wide(gradient.dtype)).norm(dim=1)
+                local(gradient).reshape(self._rows, -1).to(wide(gradient.dtype)).norm(dim=1)
             )
 
     def _blame(self, phase: str, module: str) -> None:

@@ -28,10 +28,12 @@ class Curvature(Probe):
         super().__init__(subject)
         self._measured_at = 0
 
-    def after_step(self, step: Step) -> None:
-        if self.subject.copies.free >= _LEAST_COPIES and self.subject.time.allows(Job.CURVATURE):
-            with self.subject.time.spending(Job.CURVATURE):
-                self._measure(step)
+    def is_due(self, step: Step) -> bool:
+        return self.subject.copies.free >= _LEAST_COPIES and self.subject.time.allows(Job.CURVATURE)
+
+    def run(self, step: Step) -> None:
+        with self.subject.time.spending(Job.CURVATURE):
+            self._measure(step)
 
     def finish(self, step: Step) -> None:
         if self._measured_at != step.number:
@@ -50,7 +52,9 @@ class Curvature(Probe):
             easel = Easel(bench, slope, step.number)
             basis = self.weights.empty(room - _WORKING_COPIES)
             edge = self._edge(step, hessian, basis)
-            spectrum = lanczos(hessian.times, basis, _MOST_PRODUCTS, _both_ends_settled)
+            spectrum = lanczos(
+                hessian.times, self.weights, basis, _MOST_PRODUCTS, _both_ends_settled
+            )
             step.emit(
                 CURVATURE.at(
                     step.number,
@@ -73,6 +77,7 @@ class Curvature(Probe):
             return {}
         scaled = lanczos(
             lambda vector: hessian.scaled_times(vector, edge),
+            self.weights,
             basis,
             _MOST_PRODUCTS_FOR_EDGE,
             lambda top, _, residual, __: residual <= 0.03 * abs(top),

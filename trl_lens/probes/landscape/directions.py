@@ -7,7 +7,7 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from trl_lens.numerics.tensors import norms, wide
+from trl_lens.numerics.tensors import wide
 from trl_lens.probes.weights import Weights
 
 
@@ -22,7 +22,8 @@ class RandomDirection(Sequence[Tensor]):
     def __init__(self, weights: Weights, centre: Sequence[Tensor], seed: int) -> None:
         self._centre = centre
         self._seed = seed
-        self._typical = float(norms(centre).norm()) / math.sqrt(weights.size) or 1.0
+        self._weights = weights
+        self._typical = weights.norm(centre) / math.sqrt(weights.size) or 1.0
         self._has_matrices = any(tensor.ndim > 1 for tensor in centre)
         owners = (weights.anatomy.modules.get(name.rpartition(".")[0]) for name in weights.names)
         # GPT-2's Conv1D stores its matrix with the outputs last.
@@ -42,7 +43,7 @@ class RandomDirection(Sequence[Tensor]):
         dtype = wide(real.dtype)
         if real.ndim < 2 and self._has_matrices:
             return torch.zeros_like(real, dtype=dtype)
-        generator = torch.Generator(real.device).manual_seed(self._seed * len(self) + index)
+        generator = self._weights.generator(self._seed, index, real.device)
         noise = torch.randn(real.shape, generator=generator, dtype=dtype, device=real.device)
         within = (
             None

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from trl_lens.numerics import planes, ranges
+from trl_lens.numerics.lanczos import length_of, orthogonalise
 from trl_lens.numerics.sampling import sample_grid
 from trl_lens.probes.bench import Bench
 from trl_lens.probes.landscape.directions import RandomDirection
 from trl_lens.probes.landscape.slope import Slope
 from trl_lens.probes.landscape.trajectory import Path
 from trl_lens.probes.probe import NotMeasuredError
-from trl_lens.probes.weights import Direction
+from trl_lens.probes.weights import Direction, Weights
 from trl_lens.schema.frames import MISSING, Floats, Frame
 from trl_lens.schema.tables import FIDELITY, PATH, SURFACE
 
@@ -40,7 +41,8 @@ class Easel:
     def path_plane(self, path: Path) -> list[Frame]:
         started = time.perf_counter()
         bench, snapshots = self._bench, list(path.snapshots.values())
-        products = planes.gram(snapshots, bench.centre)
+        own = planes.gram(snapshots, bench.centre, bench.weights.counted)
+        products = bench.weights.ranks.total(own, "the snapshots")
         if not (np.isfinite(products).all() and np.isfinite(path.folds).all()):
             raise NotMeasuredError("The weights were not finite somewhere on the path.")
         if not products.any():
@@ -48,7 +50,7 @@ class Easel:
         plane = planes.path_plane(path.folds, list(path.snapshots), products)
         axes = list(planes.combine(plane.weights, snapshots, bench.centre))
         if len(axes) == 1:
-            axes.append(_perpendicular(axes[0]))
+            axes.append(_perpendicular(axes[0], bench.weights))
         frames = self._draw(
             "path",
             [bench.weights.split(axis) for axis in axes],
@@ -157,10 +159,10 @@ class Easel:
         ]
 
 
-def _perpendicular(axis: Tensor) -> Tensor:
+def _perpendicular(axis: Tensor, weights: Weights) -> Tensor:
     """Some unit vector at a right angle to `axis`, for a path that is a straight line."""
-    if len(axis) < 2:
+    if weights.size < 2:
         raise NotMeasuredError("A plane needs at least two trainable numbers.")
-    other = torch.empty_like(axis).normal_(generator=torch.Generator().manual_seed(0))
-    other.sub_(axis, alpha=float(other @ axis))
-    return other.div_(math.sqrt(other @ other))
+    other = weights.randomise(torch.empty_like(axis), 0)
+    orthogonalise(other, axis[None], weights)
+    return other.div_(length_of(other, weights))

@@ -1,6 +1,5 @@
 """Products of the loss's Hessian with vectors."""
 
-import math
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +8,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from trl_lens.numerics.lanczos import length_of
 from trl_lens.probes.bench import Bench
 from trl_lens.probes.landscape.stability import Edge
 from trl_lens.probes.probe import NotMeasuredError
@@ -34,12 +34,13 @@ class Hessian:
         everything = (p for p in weights.anatomy.model.parameters() if p.is_floating_point())
         coarsest = max(torch.finfo(parameter.dtype).eps for parameter in everything)
         # Long enough to outweigh rounding in the gradients, and in the weights themselves.
-        self._length = max(coarsest ** (1 / 3) / 5, 5 * resolution * weights.norm())
+        self._length = max(coarsest ** (1 / 3) / 5, 5 * resolution * weights.norm(bench.centre))
         self._bench = bench
         with torch.enable_grad():
-            nodes = list(_graph_of(bench.objective.loss()))
+            nodes = list(_graph_of(bench.evaluate(bench.objective.loss)))
         has_kinks = any(node.name().startswith(_KINKS) for node in nodes)
-        self._exact = has_kinks and not any(isinstance(n, BackwardCFunction) for n in nodes)
+        is_plain = not (weights.is_sharded or any(isinstance(n, BackwardCFunction) for n in nodes))
+        self._exact = has_kinks and is_plain
 
     def times(self, vector: Tensor) -> Tensor:
         product = self._by_second_pass(vector) if self._exact else self._by_differences(vector)
@@ -59,7 +60,7 @@ class Hessian:
 
     def _by_differences(self, vector: Tensor) -> Tensor:
         weights = self._bench.weights
-        size = math.sqrt(vector @ vector)
+        size = length_of(vector, weights)
         if not size:
             return torch.zeros_like(vector)
         length, direction = self._length / size, weights.split(vector)

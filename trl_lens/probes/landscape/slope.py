@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import torch
 
-from trl_lens.numerics.tensors import norms
 from trl_lens.probes.bench import Bench
 from trl_lens.schema.frames import MISSING
 
@@ -42,7 +41,7 @@ def check_slope(bench: Bench) -> Slope:
     """One gradient and two to six losses. The gradient's own memory serves as the substitutes."""
     bench.reset()
     loss, gradient = bench.gradient()
-    norm = float(norms(gradient).norm())
+    norm = bench.weights.norm(gradient)
     slope = Slope(loss, norm, MISSING)
     if not (math.isfinite(loss) and math.isfinite(norm)):
         return slope

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_lens.probes.probe import NotMeasuredError
+from trl_lens.ranks.shards import local
 
 
 @dataclass(frozen=True)
@@ -58,5 +59,5 @@ def _denominator(group: dict[str, Any], state: dict[str, Tensor]) -> Tensor:
         return torch.ones(())
     step = float(state["step"])
     first, second = (1 - float(beta) ** step for beta in group["betas"])
-    moment = state.get("max_exp_avg_sq", state["exp_avg_sq"])
+    moment = local(state.get("max_exp_avg_sq", state["exp_avg_sq"]))
     return torch.mul((moment / second).sqrt() + float(group["eps"]), first)

@@ -27,22 +27,30 @@ class Surfaces(Probe):
         self._drawn: set[str] = set()
         """The planes of the newest step."""
 
-    def after_backward(self, step: Step) -> None:
+    def measure(self, step: Step) -> None:
+        if self._trajectory:
+            self._trajectory.settle(has_waited=True)
         # Only now is it known that there is a loss to replay. The weights have not moved yet.
-        replayable = not isinstance(step.backward.probe_replay, str)
-        if self._trajectory is None and self._copies and replayable:
-            self._trajectory = Trajectory(self.weights, step.number - 1, self._copies - _AXES)
+        elif self._copies and not isinstance(step.backward.probe_replay, str):
+            snapshots = self._copies - _AXES
+            self._trajectory = Trajectory(
+                self.weights, self.subject.pool, step.number - 1, snapshots
+            )
+
+    def is_due(self, step: Step) -> bool:
+        settings = self.subject.settings
+        if settings.plot_frequency is None:
+            return self.subject.time.allows(Job.SURFACE)
+        return settings.plots_at(step.number)
 
     def after_step(self, step: Step) -> None:
         self._drawn.clear()
         if self._trajectory:
-            self._trajectory.record(step.number, may_wait=step.sampled)
-        settings, time = self.subject.settings, self.subject.time
-        own_pace = settings.plot_frequency is None
-        due = time.allows(Job.SURFACE) if own_pace else settings.plots_at(step.number)
-        if due or step.wants_surface:
-            with time.spending(Job.SURFACE):
-                self._draw(step, closing=False)
+            self._trajectory.record(step.number)
+
+    def run(self, step: Step) -> None:
+        with self.subject.time.spending(Job.SURFACE):
+            self._draw(step, closing=False)
 
     def finish(self, step: Step) -> None:
         try:

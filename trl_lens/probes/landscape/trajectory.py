@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
-from trl_lens.numerics.sketches import fold_all
+from trl_lens.numerics.sketches import WIDTH, fold_all
 from trl_lens.numerics.thinning import ThinnedPath
 from trl_lens.probes.weights import Weights
+from trl_lens.ranks.group import Ranks
+from trl_lens.ranks.pool import Pool
 from trl_lens.schema.frames import Floats
+from trl_lens.schema.tables import PATH
 
 _MOST_POINTS = 1001
 """The start and a thousand steps."""
+_SEEDS_A_RANK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -28,41 +33,54 @@ class Path:
 
 
 class Trajectory:
-    def __init__(self, weights: Weights, first_step: int, most_snapshots: int) -> None:
-        self._snapshots = {first_step: weights.flatten(weights.parameters)}
+    """Under sharding, each rank folds the pieces that it counts, and the folds are added up."""
+
+    def __init__(self, weights: Weights, pool: Pool, first_step: int, most_snapshots: int) -> None:
+        self._snapshots = {first_step: weights.flatten(weights.values())}
         self._weights = weights
+        self._pool = pool if weights.is_sharded else Pool(Ranks())
         self._first_step = first_step
         self._most_snapshots = most_snapshots
-        self._origin = fold_all(weights.parameters)
+        self._origin = self._folds()
         self._path = ThinnedPath(_MOST_POINTS)
-        self._on_device: dict[int, Tensor] = {}
-        self._fold(first_step)
+        self._path.append(first_step, np.zeros(WIDTH, np.float32), keep=self._snapshots)
+        self._newest: tuple[int, Tensor, Tensor] | None = None
+        """A step, its fold, and the fold's copy on its way to the host."""
 
-    def record(self, step: int, *, may_wait: bool) -> None:
-        """Add the present weights. Only with `may_wait` do the folds so far come to the host."""
-        self._fold(step)
-        if may_wait:
-            self._fetch()
+    def record(self, step: int) -> None:
+        """Add the present weights. It waits for the device only to take a snapshot."""
+        folded = (self._folds() - self._origin).sum(dim=0)
+        self._newest = step, folded, folded.to("cpu", non_blocking=True)
         # Spread over the run so far, so they are taken ever more rarely.
         if (step - max(self._snapshots)) * self._most_snapshots >= step - self._first_step:
             if len(self._snapshots) == self._most_snapshots:
                 del self._snapshots[_most_crowded([*self._snapshots, step])]
-            self._snapshots[step] = self._weights.flatten(self._weights.parameters)
+            self._snapshots[step] = self._weights.flatten(self._weights.values())
+
+    def settle(self, *, has_waited: bool) -> None:
+        """Take in the newest fold. Its copy is whole if the host `has_waited` for the device."""
+        if self._newest:
+            (step, folded, copy), self._newest = self._newest, None
+            own = np.array((copy if has_waited else folded.cpu()).numpy())
+            self._pool.add(PATH.name, own, partial(self._append, step))
 
     def path(self) -> Path:
         """The path so far, around the newest weights."""
-        self._fetch()
+        self.settle(has_waited=False)
+        self._pool.flush(PATH.name)
         steps, folds = list(self._path.steps), np.array(self._path.points, dtype=np.float64)
         snapshots = {steps.index(step): flat for step, flat in self._snapshots.items()}
         return Path(steps, folds - folds[-1], snapshots)
 
-    def _fold(self, step: int) -> None:
-        self._on_device[step] = (fold_all(self._weights.parameters) - self._origin).sum(dim=0)
+    def _folds(self) -> Tensor:
+        weights = self._weights
+        if not weights.is_sharded:
+            return fold_all(weights.values())
+        counted = list(weights.counted_of(weights.values()).values())
+        return fold_all(counted, first_seed=weights.ranks.index * _SEEDS_A_RANK)
 
-    def _fetch(self) -> None:
-        for step, folded in self._on_device.items():
-            self._path.append(step, folded.cpu().numpy(), keep=self._snapshots)
-        self._on_device.clear()
+    def _append(self, step: int, folds: list[Floats]) -> None:
+        self._path.append(step, np.sum(folds, axis=0), keep=self._snapshots)
 
 
 def _most_crowded(steps: Sequence[int]) -> int:

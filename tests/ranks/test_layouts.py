@@ -1,0 +1,237 @@
+"""DDP, FSDP2, tensor parallelism and a pipeline, in two processes."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+import trl_lens
+from tests.ranks.agreement import assert_landscapes_agree, assert_measurements_agree
+from tests.support.layouts import (
+    are_identical,
+    assert_tables_agree,
+    model_of,
+    run_job,
+    saved_model,
+)
+from tests.support.models import Residual, regression_batch, tiny_model
+from tests.support.orders import OrdersAt
+from tests.support.ranks import launch
+from tests.support.recording import failures, flat_weights, only_run, reasons
+from tests.support.trainers import tiny_trainer
+from trl_lens.probes.bench import Bench
+from trl_lens.probes.heads import HeadTally
+from trl_lens.recorder import steering
+
+LAYOUTS = {"ddp": {"ddp": True}, "fsdp": {"fsdp_size": 2}, "tp": {"tp_size": 2}}
+
+
+def train_with_trainer(kind, folder, scratch, rows):
+    monitor = trl_lens.TrainingMonitor(save_path=folder, plot_frequency=3, time_budget=0)
+    model = tiny_model("llama", attention_dropout=0.0)
+    arguments = {"per_device_train_batch_size": rows, "optim": "sgd", "learning_rate": 0.05}
+    tiny_trainer(kind, scratch, model=model, callbacks=[monitor], **arguments).train()
+
+
+def train_steered(folder, scratch):
+    steering._SECONDS_BETWEEN_LOOKS = 0
+    monitor = trl_lens.TrainingMonitor(save_path=folder, allow_control=True, enable_3d=False)
+    orders = OrdersAt(folder, {1: "scale-lr 0.1", 3: "stop"})
+    trainer = tiny_trainer("sft", folder.parent / "scratch", callbacks=[monitor, orders], max_steps=6)
+    trainer.train()
+    torch.save((trainer.state.global_step, flat_weights(trainer.model)), scratch / "steered.pt")
+
+
+def stages():
+    torch.manual_seed(0)
+    first = nn.Sequential(nn.Linear(4, 8), Residual(8), Residual(8))
+    return first, nn.Sequential(Residual(8), Residual(8), nn.Linear(8, 1))
+
+
+def train_stages(folder, model, step):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with trl_lens.Lens(model, optimizer, save_path=folder, sample_every=2) as lens:
+        for seed in range(3):
+            lens.after_backward(step(*regression_batch(seed)))
+            optimizer.step()
+            optimizer.zero_grad()
+            lens.after_step()
+
+
+def train_pipeline(folder, rank):
+    model = stages()[rank]
+    stage = PipelineStage(model, rank, 2, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, n_microbatches=1, loss_fn=nn.functional.mse_loss)
+
+    def step(inputs, targets):
+        losses = []
+        schedule.step(target=targets, losses=losses) if rank else schedule.step(inputs)
+        return losses[0] if losses else None
+
+    step(*regression_batch())  # The first step also runs the stage to learn its shapes.
+    model.zero_grad()
+    train_stages(folder, model, step)
+
+
+def count_collectives(saved, folder, rank):
+    counts = []
+    with mock.patch("torch.distributed.all_gather", wraps=torch.distributed.all_gather) as sent:
+
+        def note(_):
+            counts.append([call.args[1].numel() for call in sent.call_args_list])
+            sent.reset_mock()
+
+        model = model_of(saved, fsdp_size=2)
+        run_job(model, folder, [rank], steps=8, each_step=note, plot_frequency=None)
+    return counts
+
+
+def train_failing(saved, folder, rank):
+    """The second rank runs out of memory in a replay, and loses a tally in the second step."""
+    loss_with, share = Bench.loss_with, HeadTally.share
+
+    def run_out(bench, tensors):
+        if rank == 1 and bench.evaluations == 5:
+            raise torch.OutOfMemoryError("out of memory")
+        return loss_with(bench, tensors)
+
+    def break_tally(tally, step, weights):
+        return 1 / 0 if rank == 1 and step.number == 2 else share(tally, step, weights)
+
+    with (
+        mock.patch.object(Bench, "loss_with", run_out),
+        mock.patch.object(HeadTally, "share", break_tally),
+    ):
+        return run_job(model_of(saved, fsdp_size=2), folder, [rank])
+
+
+def train_poisoned(saved, folder, rank, **layout):
+    model = model_of(saved, **layout)
+    steps_done = [0]
+
+    def poison(_, __, output):
+        return output * torch.nan if rank == 1 and steps_done[-1] == 2 else None
+
+    getattr(model, "module", model).model.layers[1].mlp.up_proj.register_forward_hook(poison)
+    with pytest.raises(RuntimeError, match="stop_on_critical"):
+        run_job(model, folder, [rank], each_step=steps_done.append, stop_on_critical=True)
+    assert all(getattr(p, "_local_tensor", p).isfinite().all() for p in model.parameters())
+
+
+def jobs(folder, rank):
+    saved, facts, bare = saved_model(folder), {}, {}
+    for name, layout in LAYOUTS.items():
+        halves = (0, 1) if name == "tp" else [rank]
+        bare[name] = run_job(model_of(saved, **layout), None, halves)
+        watched = run_job(model_of(saved, **layout), folder / name, halves)
+        facts[name] = are_identical(bare[name], watched)
+    facts["failing"] = are_identical(bare["fsdp"], train_failing(saved, folder / "failing", rank))
+    facts["collectives"] = count_collectives(saved, folder / "counted", rank)
+    for name in ("ddp", "fsdp"):
+        train_poisoned(saved, folder / f"poisoned_{name}", rank, **LAYOUTS[name])
+    mixture = model_of(saved_model(folder, "qwen3_moe"), fsdp_size=2)
+    run_job(mixture, folder / "experts", steps=2, enable_3d=False)
+    train_pipeline(folder / "pipeline", rank)
+    scratch = folder / str(rank)
+    scratch.mkdir()
+    for kind in ("sft", "dpo"):
+        train_with_trainer(kind, folder / kind, folder / "scratch", rows=2)
+    train_steered(folder / "steered", scratch)
+    (scratch / "facts.json").write_text(json.dumps(facts))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    saved_model(folder, "qwen3_moe")
+    run_job(model_of(saved_model(folder)), folder / "alone")
+    launch("tests.ranks.test_layouts", folder, 2)
+    return folder
+
+
+def facts(folder):
+    return [json.loads((folder / rank / "facts.json").read_text()) for rank in "01"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_one_run_is_written_and_agrees_with_one_process(folder, layout):
+    run, alone = only_run(folder / layout), only_run(folder / "alone")
+    assert_measurements_agree(run, alone)
+    assert_landscapes_agree(run, alone)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_rank_trains_as_it_does_without_the_lens(folder, layout):
+    assert [own[layout] for own in facts(folder)] == [True, True]
+
+
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_a_trainer_under_ddp_agrees_with_one_process(folder, tmp_path, kind):
+    train_with_trainer(kind, tmp_path / "run", tmp_path, rows=4)
+    run, alone = only_run(folder / kind), only_run(tmp_path / "run")
+    assert failures(run) == {}
+    for name in ("steps", "gradients", "heads"):
+        assert_tables_agree(run, alone, name)
+    assert_tables_agree(run, alone, "residuals", rtol=0.02)
+    assert_tables_agree(run, alone, "surface", ["loss"], rtol=0.01, where="plane == 'path'")
+    assert run.table("noise")["batches"].tolist() == [2]
+
+
+def test_sharded_experts_agree_with_one_process(folder, tmp_path):
+    run_job(model_of(saved_model(folder, "qwen3_moe")), tmp_path, steps=2, enable_3d=False)
+    assert_tables_agree(only_run(folder / "experts"), only_run(tmp_path), "experts")
+
+
+def test_a_step_adds_one_small_collective(folder):
+    for own in facts(folder):
+        # The first two steps find out how much room a message needs.
+        assert [len(sizes) for sizes in own["collectives"][2:]] == [1] * 6
+        assert max(own["collectives"][-1]) < 64 * 1024
+
+
+def test_a_failure_on_one_rank_costs_a_probe_on_all_and_hangs_none(folder):
+    run = only_run(folder / "failing")
+    assert [own["failing"] for own in facts(folder)] == [True, True]
+    assert "On rank 1: Stopped by OutOfMemoryError" in reasons(run)["surface"]
+    assert "On rank 1: Stopped by ZeroDivisionError" in reasons(run)["residuals"]
+    assert_tables_agree(run, only_run(folder / "alone"), "gradients")
+    assert len(run.table("curvature")) == 1
+    assert (folder / "rank0.log").read_text().count("ZeroDivisionError") == 1
+    assert "ZeroDivisionError" not in (folder / "rank1.log").read_text()
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_a_nan_on_one_rank_is_traced_there_and_stops_all(folder, layout):
+    run = only_run(folder / f"poisoned_{layout}")
+    (incident,) = run.table("incidents").itertuples()
+    assert (incident.step, incident.rank, incident.phase) == (3, 1, "forward")
+    assert (incident.module, incident.outcome) == ("model.layers.1.mlp.up_proj", "withheld")
+    assert list(run.table("findings")["rule"]) == ["non-finite"]
+
+
+def test_the_stages_of_a_pipeline_appear_in_one_run(folder, tmp_path):
+    whole = nn.Module()
+    whole.stage_0, whole.stage_1 = stages()
+
+    def step(inputs, targets):
+        loss = nn.functional.mse_loss(whole.stage_1(whole.stage_0(inputs)), targets)
+        loss.backward()
+        return loss
+
+    train_stages(tmp_path, whole, step)
+    run, alone = only_run(folder / "pipeline"), only_run(tmp_path)
+    assert failures(run) == {}
+    for name in ("steps", "gradients", "updates", "residuals", "membership"):
+        assert_tables_agree(run, alone, name)
+    assert run.table("blocks")["block"].nunique() == 4
+    assert "pipeline" in reasons(run)["surface"]
+
+
+def test_every_rank_follows_an_order(folder):
+    (step, weights), (other_step, others) = (torch.load(folder / r / "steered.pt") for r in "01")
+    assert step == other_step == 3
+    assert torch.equal(weights, others)
+    assert only_run(folder / "steered").table("steps")["lr"][1] < 1e-4

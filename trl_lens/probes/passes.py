@@ -1,0 +1,67 @@
+"""Extra passes through a model that may be replicated or sharded."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+
+import torch
+from torch import Tensor
+
+from trl_lens.probes.isolation import RandomState, undisturbed
+from trl_lens.probes.probe import Loss, MicroBatch, NotMeasuredError, Step
+from trl_lens.probes.weights import Weights
+from trl_lens.ranks.shards import piece_of
+
+
+def gradients_of(loss: Tensor, weights: Weights) -> list[Tensor | None]:
+    """This rank's piece of each gradient. The parameters' own `grad` stays as it was.
+
+    Only FSDP averages them over the ranks.
+    """
+    parameters = weights.parameters
+    if not weights.fsdp_modules:
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        computed = torch.autograd.grad(loss, trainable, allow_unused=True)
+        found = dict(zip(trainable, computed, strict=True))
+    else:
+        # FSDP's parameters are not in the graph. They get their gradients from its hooks.
+        own = [parameter.grad for parameter in parameters]
+        try:
+            for parameter in parameters:
+                parameter.grad = None
+            loss.backward()
+            found = {parameter: parameter.grad for parameter in parameters}
+        finally:
+            for parameter, gradient in zip(parameters, own, strict=True):
+                parameter.grad = gradient
+    return [None if found.get(p) is None else piece_of(found[p], p) for p in parameters]
+
+
+@contextmanager
+def as_trained(
+    step: Step, weights: Weights, randomness: RandomState
+) -> Iterator[Iterator[tuple[MicroBatch, Loss]]]:
+    """The step's losses again: in training mode, at their scale, from the same random state."""
+    backward, model = step.backward, weights.anatomy.model
+    if weights.unreplayable:
+        raise NotMeasuredError(weights.unreplayable)
+    if not backward.micro_batches:
+        raise NotMeasuredError("The step's batch is not known, so it cannot be replayed.")
+
+    def losses() -> Generator[tuple[MicroBatch, Loss], None, None]:
+        for batch in backward.micro_batches:
+            if isinstance(batch.as_trained, str):
+                raise NotMeasuredError(batch.as_trained)
+            weights.ranks.meet("a replay")
+            with batch.as_trained() as objective:
+                yield batch, lambda: backward.loss_scale * objective.loss()
+
+    modes = [(module, module.training) for module in model.modules()]
+    with undisturbed(model), closing(losses()) as each:
+        for module, training in modes:
+            module.training = training
+        randomness.restore()
+        try:
+            yield each
+        except RuntimeError as error:  # Out of memory, or reentrant checkpointing.
+            reason = str(error).partition("\n")[0]
+            raise NotMeasuredError(f"The step could not be replayed: {reason}") from error

@@ -1,0 +1,1 @@
+"""Training in several processes: how they talk, and which holds what."""
