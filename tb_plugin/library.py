@@ -9,7 +9,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from trl_lens.runs.logdir import Logdir
@@ -82,7 +82,8 @@ class Library:
     def _load(self) -> None:
         with self.opened() as dashboard:
             self._read()
-            dashboard.prepare()
+            with suppress(Exception):  # The chart that fails says so when it is asked for.
+                dashboard.prepare()
 
     def _read(self) -> None:
         recordings: dict[str, Recording] = {}

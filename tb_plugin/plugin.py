@@ -1,5 +1,6 @@
 """The tab's routes. They are private: only the bundled frontend calls them."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from trl_lens.views.dashboard import UnknownNameError
 from trl_lens.views.wire import Query, to_json
 
 _QUERY = TypeAdapter(Query)
+_logger = logging.getLogger(__name__)
 
 
 class LensPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
@@ -83,6 +85,9 @@ def _as_json(route: Callable[[Request], object]) -> Any:
             return _respond(request, str(error), "text/plain", 409)
         except HTTPException as error:
             return _respond(request, str(error.description), "text/plain", error.code or 400)
+        except Exception as error:
+            _logger.debug("%s failed.", request.path, exc_info=True)
+            return _respond(request, f"This could not be drawn: {error!r}", "text/plain", 500)
 
     return application
 

@@ -9,17 +9,23 @@ from trl_lens.startup._trl_lens_import_hook import install as _install_import_ho
 if TYPE_CHECKING:
     from trl_lens.lens import Lens
     from trl_lens.trainers.monitor import TrainingMonitor
+    from trl_lens.tuning.search import sweep
 
-__all__ = ["Lens", "Run", "TrainingMonitor", "read"]
+__all__ = ["Lens", "Run", "TrainingMonitor", "read", "sweep"]
 
 # Imported on first use, so that reading runs needs no torch.
-_TRAINING_SIDE = {"Lens": "trl_lens.lens", "TrainingMonitor": "trl_lens.trainers.monitor"}
+_TRAINING_SIDE = {
+    "Lens": ("trl_lens.lens", "train"),
+    "TrainingMonitor": ("trl_lens.trainers.monitor", "train"),
+    "sweep": ("trl_lens.tuning.search", "sweep"),
+}
 
 
 def __getattr__(name: str) -> object:
     if name not in _TRAINING_SIDE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(require(_TRAINING_SIDE[name], extra="train", by=f"trl_lens.{name}"), name)
+    module, extra = _TRAINING_SIDE[name]
+    return getattr(require(module, extra=extra, by=f"trl_lens.{name}"), name)
 
 
 # Covers a notebook that installed the package after Python had started.

@@ -40,7 +40,9 @@ def train_steered(folder, scratch):
     steering._SECONDS_BETWEEN_LOOKS = 0
     monitor = trl_lens.TrainingMonitor(save_path=folder, allow_control=True, enable_3d=False)
     orders = OrdersAt(folder, {1: "scale-lr 0.1", 3: "stop"})
-    trainer = tiny_trainer("sft", folder.parent / "scratch", callbacks=[monitor, orders], max_steps=6)
+    trainer = tiny_trainer(
+        "sft", folder.parent / "scratch", callbacks=[monitor, orders], max_steps=6
+    )
     trainer.train()
     torch.save((trainer.state.global_step, flat_weights(trainer.model)), scratch / "steered.pt")
 

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from enum import StrEnum
+from typing import Self
 
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import FINDINGS
@@ -34,6 +35,12 @@ class Finding:
     head: int | None = None
     rule: str = ""
     """Filled in by the doctor, which knows the rule's name."""
+
+    @classmethod
+    def of(cls, frame: Frame) -> Self:
+        texts = {column: entries[0] for column, entries in frame.labels.items()}
+        severity, head = Severity(texts.pop("severity")), texts.pop("head")
+        return cls(severity, int(frame.steps[0]), head=int(head) if head else None, **texts)
 
     def frame(self) -> Frame:
         columns = asdict(self)

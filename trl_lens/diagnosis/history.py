@@ -31,6 +31,7 @@ _UNUSED = {
     for table in (
         *(tables.SURFACE, tables.PATH, tables.FIDELITY, tables.NOISE, tables.TOWERS),
         *(tables.FINDINGS, tables.FORECAST, tables.NOT_MEASURED, tables.SCALARS),
+        *(tables.TRIAL, tables.TRIAL_SETTINGS),
     )
 }
 READ_TABLES = [table for name, table in tables.TABLES.items() if name not in _UNUSED]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar, TypeVar
 
 import numpy as np
@@ -51,6 +52,10 @@ class Subject:
     pool: Pool
     warmup_steps: int = 0
     compiled: bool = False
+    checkpoint: Path | None = None
+    """The folder that a resumed run goes on from."""
+    earlier_norms: Sequence[float] = ()
+    """The whole gradient's, in the steps before that."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +174,9 @@ class Probe:
 
     def run(self, step: Step) -> None:
         """Work that all ranks do together."""
+
+    def save(self, checkpoint: Path) -> None:
+        """Leave what a resumed run would need. Only the first rank is asked."""
 
     def finish(self, step: Step) -> None:
         """Training ended well, and `step` was its last."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -89,6 +90,11 @@ class Crew:
             self._call(lambda probe: probe.after_step(step), step)
             self._together(lambda probe: probe.run(step), step, _due(step, before_update=False))
         return self._in_step
+
+    def save(self, checkpoint: Path) -> None:
+        for probe in self._probes.values():
+            with self._outlet.containing(probe.name):
+                probe.save(checkpoint)
 
     def finish(self, step: Step) -> None:
         self._exchange(step, _News(True, set(), self._dropped))
@@ -197,6 +203,8 @@ class Crew:
             pool=self._pool,
             warmup_steps=setup.warmup_steps,
             compiled=setup.compiled,
+            checkpoint=setup.checkpoint,
+            earlier_norms=setup.earlier_norms,
         )
         blocked = obstacles(setup, weights)
         previous, self._probes = self._probes, {}

@@ -28,7 +28,7 @@ class Outlet:
         self.speaks = speaks
         self._sinks: list[Sink] = []
         self._reasons: dict[str, set[str]] = defaultdict(set)
-        self._warned: set[str] = set()
+        self._warned: set[object] = set()
 
     def add(self, sink: Sink) -> None:
         self._sinks.append(sink)
@@ -47,10 +47,10 @@ class Outlet:
     def gap(self, what: str, reason: str) -> None:
         self.write([NOT_MEASURED.at(self.step, what=what, reason=reason)])
 
-    def warn(self, what: str, reason: str) -> None:
+    def warn(self, what: str, reason: str, cause: object = None) -> None:
         """A gap that the user should hear of. One cause is told once, however much it costs."""
-        if self.speaks and reason not in self._warned:
-            self._warned.add(reason)
+        if self.speaks and (cause or reason) not in self._warned:
+            self._warned.add(cause or reason)
             logger.warning("trl-lens: %s: %s Training goes on.", what, reason)
         self.gap(what, reason)
 
@@ -63,7 +63,7 @@ class Outlet:
             logger.debug("trl-lens: %s failed", what, exc_info=True)
             if drop:
                 drop()
-            self.warn(what, reason_for(error))
+            self.warn(what, reason_for(error), cause=getattr(error, "errno", None))
 
     def _each(self, action: Callable[[Sink], None]) -> None:
         for sink in list(self._sinks):

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 
 from trl_lens.numerics.tensors import device_of
 from trl_lens.probes.budgets import Job, TimeBudget
@@ -16,6 +18,7 @@ from trl_lens.recorder.rounds import Rounds
 from trl_lens.recorder.setup import Setup
 from trl_lens.recorder.steering import Steering
 from trl_lens.recorder.survey import describe_blocks, survey, with_first_settings
+from trl_lens.recorder.termination import Termination
 from trl_lens.schema.tables import EVENTS, MACHINE, METRICS, RESIDUALS, SETTINGS, SURFACE
 from trl_lens.settings import SettingError
 from trl_lens.sinks import sink_openers
@@ -49,13 +52,15 @@ class Recorder:
         self._published_at = self.steps_done = setup.start.resumed_from
         self._ranks, self._device = ranks, device_of(setup.model)
         self.outlet = Outlet(self.steps_done, speaks=ranks.index == 0)
-        self._rounds: Rounds | None = None
+        self.rounds: Rounds | None = None
         if self.outlet.speaks:
             self._open_sinks(setup)
         if blocks := describe_blocks(anatomy, ranks, self.steps_done):
             self.outlet.write([blocks])
         else:
             self.outlet.warn(RESIDUALS.name, NO_BLOCKS)
+        norms = self.rounds.recent_norms() if self.rounds else []
+        setup = replace(setup, earlier_norms=ranks.gather(norms, "earlier norms")[0])
         self._time = TimeBudget(settings.time_budget)
         self._crew = Crew(setup, anatomy, census, self._time, self.outlet)
         self.steering = Steering(setup, ranks, self.outlet)
@@ -63,6 +68,7 @@ class Recorder:
         self._awaits_backward = False
         self._last_step: Step | None = None
         self._lens_seconds = 0.0
+        self._termination = Termination(self._terminated) if self.outlet.speaks else None
         self.event("started")
         self.restart_clock()
 
@@ -103,13 +109,13 @@ class Recorder:
                 with self._time.spending(Job.PUBLISHING):
                     self.outlet.publish()
         self._count_time(step)
-        if self._rounds:
+        if self.rounds:
             with self._working():
-                self._rounds.examine()
+                self.rounds.examine()
 
     def reason_to_stop(self, own: str | None = None) -> str | None:
         """The first critical finding, or else any rank's `own` reason. Every rank must ask."""
-        if self._rounds and (finding := self._rounds.critical):
+        if self.rounds and (finding := self.rounds.critical):
             own = f"{finding.rule}: {finding.message}"
         with self.outlet.containing("stop_on_critical"):
             return next(filter(None, self._ranks.gather(own, "stopping")), None)
@@ -123,37 +129,49 @@ class Recorder:
     def event(self, kind: str, detail: str = "") -> None:
         self.outlet.write([EVENTS.at(self.steps_done, kind=kind, detail=detail, time=time.time())])
 
+    def checkpointed(self, folder: Path) -> None:
+        self.event("checkpoint", str(folder))
+        if self.outlet.speaks and folder.is_dir():
+            with self._working():
+                self._crew.save(folder)
+
     def restart_clock(self) -> None:
         """Leave the time since the last step, an evaluation say, out of the next step's."""
-        self._step_began = time.perf_counter()
+        self._step_began = time.perf_counter() - self._lens_seconds
 
-    def close(self, error: BaseException | None = None) -> None:
-        """End the run. The closing probes are skipped if it ended in `error`."""
+    def close(self, error: BaseException | None = None, *, probes: bool = True) -> None:
+        """End the run, with the closing `probes` unless it ended in `error`."""
         self.outlet.step = self.steps_done
-        self.steering.close()
+        with self.outlet.containing("control"):
+            self.steering.close()
         self._crew.unhook()
         try:
             if error is not None:
                 self.event("failed", f"{type(error).__name__}: {error}")
                 return
             started = time.perf_counter()
-            if self._last_step is not None:
+            if probes and self._last_step is not None:
                 self._crew.finish(self._last_step)
             seconds = time.perf_counter() - started
             self.event("finished", f"The closing probes took {seconds:.1f} s.")
         finally:
             self._crew.close()
-            if self._rounds:
-                self._rounds.conclude()
+            if self.rounds:
+                self.rounds.conclude()
             self.outlet.publish()
             self.outlet.close()
+            if self._termination:
+                self._termination.remove()
+
+    def _terminated(self, is_fatal: bool) -> None:
+        self.event("failed" if is_fatal else "signal", "SIGTERM")
 
     def _open_sinks(self, setup: Setup) -> None:
         openers = sink_openers(setup.folder, setup.start, setup.mirror_metrics)
         for name, open_sink in openers.items():
             with self.outlet.containing(name):
                 self.outlet.add(open_sink())
-        self._rounds = Rounds(self.outlet)
+        self.rounds = Rounds(self.outlet, setup.folder, setup.start)
         own = {f"lens.{name}": value for name, value in setup.settings.model_dump().items()}
         described = {**setup.description, **own}
         frame = SETTINGS.at(self.steps_done, name=list(described), value=list(described.values()))

@@ -1,11 +1,17 @@
 """Diagnosis during training."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from trl_lens.diagnosis.doctor import Doctor
 from trl_lens.diagnosis.finding import Finding, Severity
+from trl_lens.diagnosis.outlook import Outlook
+from trl_lens.diagnosis.review import recall
 from trl_lens.recorder.outlet import Outlet
+from trl_lens.report.own_run import find_own_run
+from trl_lens.runs.codec import Start
 from trl_lens.schema.frames import Frame
+from trl_lens.schema.tables import STEPS
 from trl_lens.sinks import console
 
 # The forecast is renewed each time that the run has grown by this share, and by this many steps.
@@ -17,10 +23,15 @@ class Rounds:
 
     name = "findings"
 
-    def __init__(self, outlet: Outlet) -> None:
+    def __init__(self, outlet: Outlet, folder: Path, start: Start) -> None:
         self.doctor = Doctor()
+        with outlet.containing("baselines"):
+            if start.resumed_from and (earlier := find_own_run(folder, start.run_id)):
+                self.doctor = recall(earlier, start.resumed_from)
         self.critical: Finding | None = None
         """The first critical finding."""
+        self.outlook: Outlook | None = None
+        """The newest."""
         self._outlet = outlet
         self._forecast_at = outlet.step
         outlet.add(self)
@@ -34,13 +45,20 @@ class Rounds:
     def close(self) -> None:
         """Nothing to do: `conclude` comes earlier, while the other sinks are open."""
 
+    def recent_norms(self) -> list[float]:
+        """The whole gradient's, in the last steps that the doctor knows of."""
+        history = self.doctor.history
+        if not history.has(STEPS):
+            return []
+        return [float(norm) for norm in history.recent(STEPS).column("grad_norm")[:, 0]]
+
     def examine(self) -> None:
         with self._outlet.containing(self.name):
             self._report(self.doctor.examine())
             step = self.doctor.history.step
             if step - self._forecast_at >= max(_LEAST_STEPS, _GROWTH * self._forecast_at):
-                self._forecast_at = step
-                self._outlet.write([self.doctor.outlook().frame(step)])
+                self._forecast_at, self.outlook = step, self.doctor.outlook()
+                self._outlet.write([self.outlook.frame(step)])
 
     def conclude(self) -> None:
         with self._outlet.containing(self.name):

@@ -1,6 +1,6 @@
 """What a training loop tells the recorder before its first step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -32,3 +32,7 @@ class Setup:
     """Why the model's passes cannot be watched, if they cannot."""
     storage: Storage = field(default_factory=Storage)
     compiled: bool = False
+    checkpoint: Path | None = None
+    """The folder that a resumed run goes on from."""
+    earlier_norms: Sequence[float] = ()
+    """The recorder fills these in, from the run's earlier starts."""

@@ -41,12 +41,14 @@ def archive_of(dashboard: Dashboard) -> Archive:
 
 
 def _queries(dashboard: Dashboard) -> Iterator[tuple[Chart, Query]]:
-    names = list(dashboard.runs)
+    names, overlaid = list(dashboard.runs), set()
     for name, run in dashboard.runs.items():
         runs = [name, *(other for other in names if other != name)][:MOST_RUNS]
         for chart in CHARTS.values():
-            if chart.compares != "all" or name == names[0]:
-                yield from ((chart, Query(runs, part=part)) for part in parts_of(chart, run))
+            for part in parts_of(chart, run) if chart.name not in overlaid else ():
+                yield chart, Query(runs, part=part)
+                if chart.compares == "all":
+                    overlaid.add(chart.name)
 
 
 def _variants(dashboard: Dashboard, entry: Entry, query: Query) -> Iterator[Entry]:

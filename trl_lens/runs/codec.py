@@ -1,7 +1,7 @@
 """Frames to protobuf chunks and back."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +9,11 @@ from google.protobuf.message import DecodeError
 
 from trl_lens.schema import lens_pb2
 from trl_lens.schema.frames import Frame, Labels, merged
+from trl_lens.schema.tables import TABLES
 
 FORMAT = 1
+MOST_ROWS = 1 << 26
+"""In one frame, over all its steps."""
 
 # Labels are sent again after this many chunks, which bounds what one damaged chunk can cost.
 _CHUNKS_BETWEEN_LABELS = 200
@@ -111,4 +114,14 @@ class Decoder:
         # A frame's size is vouched for by its data, so a few bytes cannot claim a billion rows.
         if not (labels or values) or any(len(c) != message.rows for c in labels.values()):
             raise UnreadableChunkError("a damaged record was skipped")
+        if len(steps) * message.rows > MOST_ROWS:
+            raise UnreadableChunkError(f"a record of over {MOST_ROWS:,} rows was skipped")
+        if not _fits_its_table(message.table, labels, values) or (np.diff(steps) < 0).any():
+            raise UnreadableChunkError("a damaged record was skipped")
         return Frame(message.table, steps, message.rows, labels, values)
+
+
+def _fits_its_table(table: str, labels: Labels, values: Mapping[str, object]) -> bool:
+    """Tables and columns that a later release has added do no harm."""
+    columns = TABLES[table].columns if table in TABLES else {}
+    return not any(name in (values if kind.is_label else labels) for name, kind in columns.items())

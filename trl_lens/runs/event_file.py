@@ -4,6 +4,7 @@ TensorBoard's own reader and writer compute the checksums in pure Python, at 0.1
 reader cannot say why it stopped.
 """
 
+import re
 import struct
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +26,10 @@ SUFFIX = ".trl_lens"
 _TAG = "trl_lens/records"
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
+MOST_RECORD_BYTES = 256 << 20
+# The upper half of a length, its checksum, and the tag of an event's time.
+_LIKELY_HEADER = re.compile(rb"(?=.{4}\0{4}.{4}\x09)", re.DOTALL)
+_SEARCHED_AT_ONCE = 1 << 20
 
 
 def opening_record() -> bytes:
@@ -76,12 +81,16 @@ def read_events(
         header = file.read(_HEADER.size)
         length, checksum = _HEADER.unpack(header)
         if checksum != _checksum(header[:8]):
-            on_damage(f"it is damaged at byte {position}, and what follows cannot be read")
-            file.seek(position)
-            return
+            on_damage("a damaged record was skipped")
+            file.seek(_next_record(file, position + 1, size))
+            continue
         if position + _HEADER.size + length + _CHECKSUM.size > size:
             file.seek(position)
             return
+        if length > MOST_RECORD_BYTES:
+            on_damage(f"a record of over {MOST_RECORD_BYTES >> 20} MiB was skipped")
+            file.seek(position + _HEADER.size + length + _CHECKSUM.size)
+            continue
         data = file.read(length)
         try:
             if _CHECKSUM.unpack(file.read(_CHECKSUM.size)) != (_checksum(data),):
@@ -91,6 +100,18 @@ def read_events(
             on_damage("a damaged record was skipped")
         else:
             yield event
+
+
+def _next_record(file: BinaryIO, start: int, size: int) -> int:
+    """Where the first sound header from `start` on begins, or else `size`."""
+    for offset in range(start, size, _SEARCHED_AT_ONCE):
+        file.seek(offset)
+        data = file.read(_SEARCHED_AT_ONCE + _HEADER.size)
+        for match in _LIKELY_HEADER.finditer(data):
+            at = match.start()
+            if _HEADER.unpack_from(data, at)[1] == _checksum(data[at : at + 8]):
+                return offset + at
+    return size
 
 
 def _framed(event: event_pb2.Event) -> bytes:

@@ -91,6 +91,9 @@ class Logdir:
                         run.add(file.start, frames, folder)
                         run.written_at = max(run.written_at, event.wall_time)
                 file.position = stream.tell()
+            file.position = stream.tell()
+        if file.position < size == self._filesystem.size(path):
+            self._note(path, file, "the last record is cut off")
 
     def _read_scalars(self, path: str, file: _File, size: int) -> None:
         """Add scalars that somebody else wrote to a run's folder to its `scalars`."""

@@ -164,6 +164,21 @@ FORECAST = Table(
 )
 NOT_MEASURED = Table("not_measured", what=TEXT, reason=TEXT)
 
+# A trial of a search.
+TRIAL = Table(
+    "trial",
+    sweep=TEXT,
+    number=INDEX,
+    outcome=TEXT,
+    reason=TEXT,
+    metric=TEXT,
+    direction=TEXT,
+    value=NUMBER,
+)
+TRIAL_SETTINGS = Table(
+    "trial_settings", name=TEXT, value=TEXT, is_range=FLAG, position=NUMBER, importance=NUMBER
+)
+
 TABLES = {table.name: table for table in list(globals().values()) if isinstance(table, Table)}
 
 WHOLE_MODEL = "all"

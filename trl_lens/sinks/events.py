@@ -2,7 +2,7 @@
 
 import atexit
 import os
-import time
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -33,7 +33,8 @@ def headlines(frame: Frame) -> Iterator[tuple[int, dict[str, float]]]:
 
 
 class EventSink:
-    """Writes a chunk every few seconds to a file of its own in the run's folder."""
+    """Writes to a file of its own in the run's folder. No frame waits for more than two seconds,
+    even while training is stuck in a long step."""
 
     name = "events"
 
@@ -46,27 +47,47 @@ class EventSink:
         self._encoder = Encoder(start)
         self._mirror_metrics = mirror_metrics
         self._waiting: list[Frame] = []
-        self._written_at = -_SECONDS_BETWEEN_WRITES
-        atexit.register(self.flush)
+        self._lock = threading.RLock()  # A signal's handler may write in the middle of a write.
+        self._timer: threading.Timer | None = None
+        self._error: Exception | None = None
+        atexit.register(self._flush_later)
 
     def write(self, frames: Sequence[Frame]) -> None:
-        self._waiting.extend(frames)
-        overdue = time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES
-        urgent = any(frame.table == EVENTS.name for frame in frames)
-        if overdue or urgent or len(self._waiting) >= _MOST_WAITING_FRAMES:
-            self.flush()
+        with self._lock:
+            self._waiting.extend(frames)
+            urgent = self._error or any(frame.table == EVENTS.name for frame in frames)
+            if urgent or len(self._waiting) >= _MOST_WAITING_FRAMES:
+                self.flush()
+            elif self._timer is None:
+                self._timer = threading.Timer(_SECONDS_BETWEEN_WRITES, self._flush_later)
+                self._timer.daemon = True
+                self._timer.start()
 
     def publish(self, step: int) -> None:
         self.flush()
 
     def close(self) -> None:
-        atexit.unregister(self.flush)
+        atexit.unregister(self._flush_later)
         self.flush()
 
     def flush(self) -> None:
-        frames, self._waiting = self._waiting, []
-        if not frames:
-            return
+        with self._lock:
+            frames, self._waiting = self._waiting, []
+            timer, self._timer = self._timer, None
+            if timer:
+                timer.cancel()
+            if self._error:
+                raise self._error
+            if frames:
+                self._append(frames)
+
+    def _flush_later(self) -> None:
+        try:
+            self.flush()
+        except Exception as error:  # The next call from training raises it.
+            self._error = error
+
+    def _append(self, frames: list[Frame]) -> None:
         last_step = max(int(frame.steps[-1]) for frame in frames)
         records = [event_file.chunk_record(last_step, self._encoder.encode(frames))]
         for frame in frames:
@@ -74,7 +95,6 @@ class EventSink:
         # Opened for each write: closing is what makes mounted buckets and NFS show the new bytes.
         with self._path.open("ab") as file:
             file.write(b"".join(records))
-        self._written_at = time.monotonic()
 
     def _scalars(self, frame: Frame) -> Iterator[tuple[int, dict[str, float]]]:
         yield from headlines(frame)

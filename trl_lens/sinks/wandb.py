@@ -12,6 +12,7 @@ from trl_lens.report.page import report_html
 from trl_lens.schema import tables
 from trl_lens.schema.frames import Frame
 from trl_lens.sinks.events import headlines
+from trl_lens.sinks.patience import patiently
 from trl_lens.views import status
 from trl_lens.views.standalone import standalone_figures
 from trl_lens.views.wire import Details
@@ -37,8 +38,8 @@ class WandbSink:
         self._run_id = run_id
         self._row: dict[str, Any] = {}
         self._last_step: tuple[int, dict[str, float]] = 0, {}
-        self._run.define_metric(_STEP)
-        self._run.define_metric("lens/*", step_metric=_STEP)
+        patiently(self._run.define_metric, _STEP)
+        patiently(self._run.define_metric, "lens/*", step_metric=_STEP)
 
     def write(self, frames: Sequence[Frame]) -> None:
         for frame in frames:
@@ -64,7 +65,7 @@ class WandbSink:
             panels["lens/findings"] = self._table(_FINDING_COLUMNS, details.findings)
             panels["lens/not_measured"] = self._table(_GAP_COLUMNS, details.gaps)
             self._add(step, panels)
-            self._run.summary.update(_summary(details))
+            patiently(self._run.summary.update, _summary(details))
 
     def close(self) -> None:
         dashboard = read_own_run(self._folder, self._run_id)
@@ -82,7 +83,7 @@ class WandbSink:
         row, self._row = self._row, {}
         if row:
             step, figures = self._last_step
-            self._run.log(row | figures if step == row[_STEP] else row)
+            patiently(self._run.log, row | figures if step == row[_STEP] else row)
 
     def _table(self, columns: list[str], rows: Sequence[object]) -> Any:
         data = [[getattr(row, column) for column in columns] for row in rows]
@@ -94,7 +95,8 @@ class WandbSink:
             if level := _ALERT_LEVELS.get(finding["severity"]):
                 words = (finding.get(column) for column in ("message", "evidence", "fix"))
                 title = f"{finding['rule']} at step {frame.steps[0]}"
-                self._run.alert(title=title, text="\n".join(filter(None, words)), level=level)
+                text = "\n".join(filter(None, words))
+                patiently(self._run.alert, title=title, text=text, level=level)
 
 
 def _summary(details: Details) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import time
 import uuid
 from pathlib import Path
 
-from transformers import Trainer
+from transformers import Trainer, TrainerState, TrainingArguments
 from transformers.integrations.integration_utils import TensorBoardCallback, default_logdir
 
 from trl_lens.recorder.setup import Setup
@@ -29,8 +29,15 @@ def setup_of(trainer: Trainer, settings: Settings) -> Setup:
         warmup_steps=trainer.args.get_warmup_steps(trainer.state.max_steps),
         mirror_metrics=folder != tensorboard_folder,
         can_stop=True,
+        checkpoint=checkpoint_of(trainer.args, trainer.state)
+        if trainer.state.global_step
+        else None,
         **scale_out.wrapping_of(trainer.model_wrapped),
     )
+
+
+def checkpoint_of(arguments: TrainingArguments, state: TrainerState) -> Path:
+    return Path(arguments.output_dir, f"checkpoint-{state.global_step}")
 
 
 def _tensorboard_folder(trainer: Trainer) -> Path | None:

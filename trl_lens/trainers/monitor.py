@@ -14,7 +14,7 @@ from trl_lens.recorder.recorder import Recorder, open_recorder
 from trl_lens.settings import Arguments, SettingError, Settings
 from trl_lens.trainers import scale_out
 from trl_lens.trainers.checkpoints import CheckpointGuard
-from trl_lens.trainers.description import setup_of
+from trl_lens.trainers.description import checkpoint_of, setup_of
 from trl_lens.trainers.helm import Helm
 from trl_lens.trainers.starts import start_frames
 from trl_lens.trainers.watch import TrainerWatch
@@ -53,18 +53,22 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         self._guard: CheckpointGuard | None = None
         self._helm: Helm | None = None
         self._recorder: Recorder | None = None
+        self._closing_probes = True
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._end(RuntimeError("train() was called again"))
         trainer = _calling_trainer(state)
         if trainer is None:
             logger.warning("trl-lens: no Trainer called the monitor. For a plain loop, use Lens.")
-        elif self is _first_monitor(trainer):
-            batch = self._settings.probe_batch
-            self._watch = TrainerWatch(trainer, batch, self._after_backward, self._end)
-            self._guard = CheckpointGuard(trainer)
-            self._helm = Helm(scale_out.bare(trainer.optimizer))
-            self._trainer = trainer
+        elif self is leading_monitor(trainer):
+            try:
+                self._guard = CheckpointGuard(trainer)
+                self._helm = Helm(scale_out.bare(trainer.optimizer))
+                batch = self._settings.probe_batch
+                self._watch = TrainerWatch(trainer, batch, self._after_backward, self._end)
+                self._trainer = trainer
+            except Exception as error:
+                logger.warning("trl-lens: could not start (%r). Training goes on.", error)
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if self._watch:
@@ -103,7 +107,7 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if self._recorder:
-            self._recorder.event("checkpoint", f"{args.output_dir}/checkpoint-{state.global_step}")
+            self._recorder.checkpointed(checkpoint_of(args, state))
             self._recorder.restart_clock()
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -136,16 +140,17 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         if watch:
             watch.remove()
         if recorder:
-            recorder.close(error)
+            recorder.close(error, probes=self._closing_probes)
 
 
 class NamedMonitor(TrainingMonitor):
     """The monitor that `report_to="trl_lens"` makes. It gives way to one of the user's own."""
 
 
-def _first_monitor(trainer: Trainer) -> TrainingMonitor:
+def leading_monitor(trainer: Trainer) -> TrainingMonitor | None:
+    """The one that records."""
     monitors = [c for c in trainer.callback_handler.callbacks if isinstance(c, TrainingMonitor)]
-    return min(monitors, key=lambda monitor: isinstance(monitor, NamedMonitor))
+    return min(monitors, key=lambda monitor: isinstance(monitor, NamedMonitor), default=None)
 
 
 def _calling_trainer(state: TrainerState) -> Trainer | None:

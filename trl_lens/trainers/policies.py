@@ -66,7 +66,8 @@ class PolicyFigures:
     """Reads one step's figures from the lists that the trainer averages for its log."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._lists = trainer._metrics["train"] if is_policy_trainer(trainer) else {}
+        metrics = getattr(trainer, "_metrics", None)
+        self._lists = metrics["train"] if metrics is not None and is_policy_trainer(trainer) else {}
         self._seen: dict[str, int] = {}
 
     def begin_step(self) -> None:

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -43,7 +43,9 @@ class TrainerWatch:
         self._tokens: list[dict[str, Tensor]] = []
         self._engine = engine_in(trainer.model_wrapped)
         self._patches = ExitStack()
-        self._wrap(trainer, "_run_epoch", self._run_epoch)
+        # transformers 4 has no method around an epoch, and most of its time is in this one.
+        outermost = "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step"
+        self._wrap(trainer, outermost, self._passing_errors_on)
         self._wrap(trainer, "training_step", self._training_step)
         self._wrap(trainer, "compute_loss", self._compute_loss)
         self._wrap(trainer, "compute_loss", self._held.hold)
@@ -105,7 +107,9 @@ class TrainerWatch:
             wrapped = functools.wraps(original)(functools.partial(wrapper, original))
             self._patches.enter_context(patched(target, **{name: wrapped}))
 
-    def _run_epoch(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def _passing_errors_on(
+        self, original: Callable[..., Any], *arguments: Any, **keywords: Any
+    ) -> Any:
         """No callback hears of an exception, so this is where the lens does."""
         try:
             return original(*arguments, **keywords)
@@ -135,8 +139,9 @@ class TrainerWatch:
     def _compute_loss(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         inputs = arguments[1] if len(arguments) > 1 else keywords.get("inputs")
         if self._in_training_step and isinstance(inputs, Mapping):
-            self._batch = self._batch or copied(inputs)
-            self._tokens.append(count_tokens(inputs, shifted=self._shifted))
+            with suppress(Exception):  # An odd batch is not replayed or counted.
+                self._batch = self._batch or copied(inputs)
+                self._tokens.append(count_tokens(inputs, shifted=self._shifted))
         return original(*arguments, **keywords)
 
     def _clip(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

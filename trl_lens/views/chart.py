@@ -31,3 +31,5 @@ class Page:
     name: str
     title: str
     charts: Sequence[Chart]
+    optional: bool = False
+    """Whether it is left out for a run that has none of its charts."""

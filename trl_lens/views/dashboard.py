@@ -1,6 +1,7 @@
 """The three things that a reader can ask for: the runs, one run's details, and one chart."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from trl_lens.runs.recording import Recording
@@ -8,6 +9,7 @@ from trl_lens.views import status
 from trl_lens.views.charts import CHARTS
 from trl_lens.views.details import details_of
 from trl_lens.views.drawings.maps import StepMap
+from trl_lens.views.drawings.trials import OfSweep
 from trl_lens.views.figures import PALETTE
 from trl_lens.views.run_view import RunView
 from trl_lens.views.scene import Scene
@@ -50,23 +52,25 @@ class Dashboard:
                         self.panel(chart.name, Query([run.name], **each))
 
     def index(self, notes: Sequence[str] = ()) -> Index:
-        settings = [run.once(status.settings_of) for run in self.runs.values()]
-        names = {name for each in settings for name in each} - _UNINFORMATIVE_SETTINGS
+        settings, notes = {}, list(notes)
+        for run in self.runs.values():
+            try:
+                run.once(_listing)
+                settings[run] = run.once(status.settings_of)
+            except Exception as error:  # One broken run must not hide the others.
+                notes.append(f"{run.name} could not be read: {error!r}")
+        names = {name for each in settings.values() for name in each} - _UNINFORMATIVE_SETTINGS
         # A setting that only some trainers have does not differ unless its values do.
-        differing = sorted(n for n in names if len({s[n] for s in settings if n in s}) > 1)
+        differing = sorted(n for n in names if len({s[n] for s in settings.values() if n in s}) > 1)
         listings = [
-            Listing(
+            replace(
+                run.once(_listing),
                 name=run.name,
-                state=run.once(status.state_of),
-                last_step=run.last_step,
-                severity=next((found.severity for found in run.once(status.findings_of)), ""),
-                started=run.recording.starts[-1].time_ns / 1e9,
-                version=run.recording.version,
                 settings={n: own[n][:_LONGEST_SETTING] for n in differing if n in own},
             )
-            for run, own in zip(self.runs.values(), settings, strict=True)
+            for run, own in settings.items()
         ]
-        return Index(listings, list(notes), PALETTE)
+        return Index(listings, notes, PALETTE)
 
     def details(self, name: str) -> Details:
         return self.run(name).once(details_of)
@@ -76,9 +80,12 @@ class Dashboard:
             raise UnknownNameError(f"There is no chart {name!r}.")
         chart = CHARTS[name]
         names = query.runs if chart.compares else query.runs[:1]
-        scene = Scene([self.run(run) for run in dict.fromkeys(names)], query)
+        runs = [self.run(run) for run in dict.fromkeys(names)]
+        scene = Scene(runs, query, list(self.runs.values()))
         figure = chart.drawing.draw(scene)
-        if figure is None and not (chart.compares == "pair" and len(scene.runs) < 2):
+        lacks_a_pair = chart.compares == "pair" and len(scene.runs) < 2
+        explained = isinstance(chart.drawing, OfSweep) and scene.notes
+        if figure is None and not (lacks_a_pair or explained):
             scene.notes = [status.why_not(scene.run, chart.drawing.table)]
         return Panel(figure, scene.notes, scene.choices, scene.step, scene.stride)
 
@@ -86,3 +93,15 @@ class Dashboard:
         if name not in self.runs:
             raise UnknownNameError(f"There is no run {name!r}.")
         return self.runs[name]
+
+
+def _listing(run: RunView) -> Listing:
+    return Listing(
+        name=run.name,
+        state=status.state_of(run),
+        last_step=run.last_step,
+        severity=next((found.severity for found in status.findings_of(run)), ""),
+        started=run.recording.starts[-1].time_ns / 1e9,
+        version=run.recording.version,
+        settings={},
+    )

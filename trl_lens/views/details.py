@@ -24,7 +24,7 @@ def details_of(run: RunView) -> Details:
     layers = run.layers
     return Details(
         name=run.name,
-        views=[_view(page, run) for page in PAGES],
+        views=[view for page in PAGES if (view := _view(page, run)).cards or not page.optional],
         tiles=list(_tiles(run)),
         findings=status.findings_of(run),
         forecast=status.forecast_of(run),

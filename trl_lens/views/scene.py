@@ -16,6 +16,8 @@ _POINTS_ACROSS = 400
 class Scene:
     runs: Sequence[RunView]
     query: Query
+    everyone: Sequence[RunView]
+    """All the runs that there are."""
     notes: list[str] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
     step: int | None = None

@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from trl_lens.schema import tables
 from trl_lens.views.chart import Chart
@@ -15,13 +15,20 @@ from trl_lens.views.wire import Panel, Query, to_json
 _LINE_PIXELS = 16
 _LETTERS_IN_A_LINE = 80
 
+# W&B overlays runs and draws the trainer's scalars itself.
+_OF_ONE_RUN = [
+    chart
+    for chart in CHARTS.values()
+    if not chart.compares and chart.drawing.table is not tables.METRICS
+]
 
-def standalone_figures(dashboard: Dashboard, name: str) -> Iterator[tuple[str, Json]]:
-    """Each chart that the run has data for, by its key. W&B draws the trainer's scalars itself."""
+
+def standalone_figures(
+    dashboard: Dashboard, name: str, charts: Sequence[Chart] = _OF_ONE_RUN
+) -> Iterator[tuple[str, Json]]:
+    """Each of the charts that the run has data for, by its key."""
     run = dashboard.runs[name]
-    for chart in CHARTS.values():
-        if chart.compares or chart.drawing.table is tables.METRICS:
-            continue
+    for chart in charts:
         for part in parts_of(chart, run):
             panel = dashboard.panel(chart.name, Query([name], part=part))
             panels = {part: panel}

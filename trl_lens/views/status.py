@@ -48,6 +48,7 @@ _NEVER_RECORDED = {
     tables.PREFERENCES: "Only DPO compares chosen and rejected answers.",
     tables.OBJECTIVES: "This needs a loss of several terms.",
     tables.OBJECTIVE_COSINES: "This needs a loss of several terms.",
+    tables.TRIAL: "This run is no trial of a search.",
     tables.METRICS: "The trainer has logged nothing yet.",
 }
 

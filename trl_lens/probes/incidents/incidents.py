@@ -50,7 +50,7 @@ class Incidents(Probe):
         super().__init__(subject)
         self._devices = {parameter.device for parameter in self.weights.parameters}
         self._randomness = RandomState(self._devices)
-        self._norms: deque[float] = deque(maxlen=PAST_STEPS)
+        self._norms: deque[float] = deque(subject.earlier_norms, maxlen=PAST_STEPS)
         self._paces: dict[tuple[bool, bool], _Pace] = defaultdict(_Pace)
         self._row: dict[str, Any] = {}
         self._poisoned = False

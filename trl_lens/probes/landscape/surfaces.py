@@ -1,5 +1,10 @@
 """The loss on the plane of the path, and on a random plane."""
 
+import pathlib
+from contextlib import suppress
+
+from safetensors import SafetensorError
+
 from trl_lens.probes.bench import bench_for
 from trl_lens.probes.budgets import Job
 from trl_lens.probes.landscape.drawing import Easel
@@ -8,6 +13,8 @@ from trl_lens.probes.landscape.trajectory import Path, Trajectory
 from trl_lens.probes.probe import NotMeasuredError, Probe, Step, Subject
 from trl_lens.schema.tables import PATH, SURFACE
 
+_SAVED_PATH = "trl_lens.path"
+"""Not named `.safetensors`, which loaders take for a model's weights."""
 _AXES = 2
 _LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 12
 
@@ -36,6 +43,8 @@ class Surfaces(Probe):
             self._trajectory = Trajectory(
                 self.weights, self.subject.pool, step.number - 1, snapshots
             )
+            if self.subject.checkpoint and not self._goes_on(self._trajectory):
+                step.gap(PATH.name, "The checkpoint has no path to these weights: it starts here.")
 
     def is_due(self, step: Step) -> bool:
         settings = self.subject.settings
@@ -51,6 +60,10 @@ class Surfaces(Probe):
     def run(self, step: Step) -> None:
         with self.subject.time.spending(Job.SURFACE):
             self._draw(step, closing=False)
+
+    def save(self, checkpoint: pathlib.Path) -> None:
+        if self._trajectory and self.weights.is_whole:
+            self._trajectory.save(checkpoint / _SAVED_PATH)
 
     def finish(self, step: Step) -> None:
         try:
@@ -73,6 +86,12 @@ class Surfaces(Probe):
                 with self.subject.copies.borrowing(_AXES, _AXES) as room:
                     step.frames += easel.random_plane(keep_directions=bool(room or self._copies))
                 self._drawn.add("random")
+
+    def _goes_on(self, trajectory: Trajectory) -> bool:
+        if self.subject.checkpoint and self.weights.is_whole:
+            with suppress(OSError, SafetensorError):  # Absent, or cut off by a kill.
+                return trajectory.go_on_from(self.subject.checkpoint / _SAVED_PATH)
+        return False
 
     def _path(self) -> Path:
         if self._trajectory is None:

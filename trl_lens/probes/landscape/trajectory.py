@@ -1,10 +1,13 @@
 """Where the weights have been: a fold of every step, and a few whole snapshots."""
 
+import pathlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import safetensors.torch
+import torch
 from torch import Tensor
 
 from trl_lens.numerics.sketches import WIDTH, fold_all
@@ -18,6 +21,9 @@ from trl_lens.schema.tables import PATH
 _MOST_POINTS = 1001
 """The start and a thousand steps."""
 _SEEDS_A_RANK = 1 << 16
+_MOST_SAVED_SNAPSHOTS, _MOST_SAVED_BYTES = 3, 256 << 20
+_SAME_WEIGHTS = 0.01
+"""As a share of the distance that they have come."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,38 @@ class Trajectory:
         steps, folds = list(self._path.steps), np.array(self._path.points, dtype=np.float64)
         snapshots = {steps.index(step): flat for step, flat in self._snapshots.items()}
         return Path(steps, folds - folds[-1], snapshots)
+
+    def save(self, file: pathlib.Path) -> None:
+        """With the oldest and some other snapshots, if they are small."""
+        path = self.path()
+        copy_bytes = self._weights.local_size * self._weights.dtype.itemsize
+        count = min(len(self._snapshots), _MOST_SAVED_SNAPSHOTS, _MOST_SAVED_BYTES // copy_bytes)
+        taken = list(self._snapshots)
+        steps = [taken[index * len(taken) // count] for index in range(count)]
+        saved = {
+            "origin": self._origin.cpu(),
+            "steps": torch.tensor(path.steps),
+            "folds": torch.from_numpy(np.array(self._path.points)),
+            **{str(step): self._snapshots[step] for step in steps},
+        }
+        file.write_bytes(safetensors.torch.save(saved))
+
+    def go_on_from(self, file: pathlib.Path) -> bool:
+        """Put a saved path before this one, which has just begun, if it ends at these weights."""
+        saved = safetensors.torch.load(file.read_bytes())
+        origin, steps, folds = saved.pop("origin"), saved.pop("steps").tolist(), saved.pop("folds")
+        if steps[-1] != self._first_step or origin.shape != self._origin.shape:
+            return False
+        here = (self._origin.cpu() - origin).sum(dim=0)
+        if not (here - folds[-1]).norm() <= _SAME_WEIGHTS * folds[-1].norm():
+            return False
+        earlier = sorted((int(step), flat) for step, flat in saved.items())
+        self._snapshots = dict(earlier[: self._most_snapshots - 1]) | self._snapshots
+        self._origin, self._first_step = origin.to(self._origin), steps[0]
+        self._path = ThinnedPath(_MOST_POINTS)
+        for step, fold in zip(steps, folds.numpy(), strict=True):
+            self._path.append(step, fold)
+        return True
 
     def _folds(self) -> Tensor:
         weights = self._weights

@@ -1,6 +1,6 @@
 """Every chart, and the page that it is on. The tab, the report and W&B all draw from this list."""
 
-from trl_lens.views.charts import compare, gradients, inside, objectives, progress
+from trl_lens.views.charts import compare, gradients, inside, objectives, progress, sweep
 
 PAGES = [
     progress.OVERVIEW_PAGE,
@@ -15,6 +15,7 @@ PAGES = [
     progress.MACHINE_PAGE,
     progress.SCALARS_PAGE,
     compare.COMPARE_PAGE,
+    sweep.SWEEP_PAGE,
 ]
 
 CHARTS = {chart.name: chart for page in PAGES for chart in page.charts}

@@ -18,7 +18,7 @@ from trl_lens.views.wire import Figure, Follows, Meta
 _PATH_COLOURS = ["#ff7a1a", "#ff6fd8", "#ffffff", "#bd1f01", "#92dadd", "#b9ac70"]
 _UNTRUSTED = [[0, "#3d4350"], [1, "#d9dce2"]]
 _LEVELS = 16
-_CAMERA = {"eye": {"x": 1.1, "y": -1.42, "z": 0.85}, "center": {"x": 0, "y": 0, "z": -0.15}}
+CAMERA = {"eye": {"x": 1.1, "y": -1.42, "z": 0.85}, "center": {"x": 0, "y": 0, "z": -0.15}}
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def _solid(plane: Plane, ground: Json, levels: Json) -> tuple[list[Json], Json]:
         name: {"title": {"text": title}, "showspikes": False, "nticks": 5, "zeroline": False}
         for name, title in zip(("xaxis", "yaxis", "zaxis"), (*plane.axes, ""), strict=True)
     }
-    scene = axes | {"aspectratio": {"x": 1, "y": 1, "z": 0.6}, "camera": _CAMERA}
+    scene = axes | {"aspectratio": {"x": 1, "y": 1, "z": 0.6}, "camera": CAMERA}
     margin = {"l": 8, "r": 76, "b": 0, "autoexpand": False}
     return [surface], {"scene": scene | {"aspectmode": "manual"}, "margin": margin}
 

@@ -1,0 +1,82 @@
+"""Trains one trial, and ends it early if it is hopeless."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerState
+from transformers.integrations.integration_utils import TensorBoardCallback
+
+from trl_lens.schema.frames import Frame
+from trl_lens.trainers.monitor import TrainingMonitor, leading_monitor
+from trl_lens.tuning.goal import Goal
+from trl_lens.tuning.study import Ending
+
+# A curve's level is the mean of this last share of it.
+_SHARE_AVERAGED = 0.1
+
+
+def train_trial(
+    trainer: Trainer, folder: Path, goal: Goal, bar: float | None, opening: Sequence[Frame]
+) -> Ending:
+    """`bar` is what the forecast must allow for. `opening` goes into the run at its start."""
+    goal.check(trainer)
+    monitor = _TrialMonitor(goal, bar, opening)
+    if given := leading_monitor(trainer):
+        monitor._settings = given._settings
+    monitor._settings = monitor._settings.model_copy(update={"save_path": folder})
+    callbacks = trainer.callback_handler.callbacks
+    callbacks[:] = [*(c for c in callbacks if not isinstance(c, TrainingMonitor)), monitor]
+    for callback in callbacks:
+        if isinstance(callback, TensorBoardCallback):
+            callback.logging_dir = str(folder)
+    # Or one trial's checkpoints would replace another's.
+    trainer.args.output_dir = str(Path(trainer.args.output_dir, folder.name))
+    trainer.train()
+    if monitor.verdict:
+        return monitor.verdict
+    if not math.isfinite(value := goal.value(trainer)):
+        return Ending("stopped", f"Its {goal.metric} is {value}.")
+    return Ending("finished", value=value, level=monitor.level)
+
+
+class _TrialMonitor(TrainingMonitor):
+    def __init__(self, goal: Goal, bar: float | None, opening: Sequence[Frame]) -> None:
+        super().__init__()
+        self.verdict: Ending | None = None
+        self.level: float | None = None
+        self._goal, self._bar, self._opening = goal, bar, opening
+
+    def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        super().on_step_begin(args, state, control)
+        if self._recorder:
+            self._recorder.outlet.write(self._opening)
+            self._opening = ()
+
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        super().on_step_end(args, state, control)
+        self.verdict = self.verdict or self._judge(state)
+        if self.verdict:
+            control.should_training_stop, self._closing_probes = True, False
+            control.should_save = control.should_evaluate = False
+
+    def _judge(self, state: TrainerState) -> Ending | None:
+        if not (rounds := self._recorder and self._recorder.rounds):
+            return None
+        if finding := rounds.critical:
+            return Ending("stopped", f"{finding.rule}: {finding.message}")
+        outlook, sign = rounds.outlook, self._goal.sign
+        if outlook is None or outlook.metric != self._goal.forecast_metric:
+            return None
+        if state.global_step >= state.max_steps:
+            values = rounds.doctor.history.curves[outlook.metric].points().values
+            self.level = float(values[-math.ceil(_SHARE_AVERAGED * len(values)) :].mean())
+            return None
+        hope = outlook.low if sign > 0 else outlook.high
+        if hope is None or self._bar is None or sign * hope <= sign * self._bar:
+            return None
+        reason = (
+            f"Its {outlook.metric} was heading for {hope:.4g} at best, against {self._bar:.4g}."
+        )
+        return Ending("stopped", reason, outlook.value)

@@ -1,0 +1,186 @@
+"""The trials of a search, against their settings and each other."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trl_lens.schema import tables
+from trl_lens.views import figures
+from trl_lens.views.drawings.surfaces import CAMERA
+from trl_lens.views.figures import Json, numbers, text
+from trl_lens.views.heatmaps import colour_bar
+from trl_lens.views.scene import Scene
+from trl_lens.views.trials import Sweep, Trial, sweeps_in
+from trl_lens.views.wire import Figure, Follows, Meta
+
+_BEST, _FINISHED = "#f57c00", figures.PALETTE[0]
+_FIXED = {"meta": Meta(role="fixed")}
+_GRID = np.linspace(0, 1, 31)
+_LEAST_TICK_DISTANCE = 0.15
+
+
+@dataclass(frozen=True)
+class OfSweep:
+    """Draws the search that the run in focus belongs to."""
+
+    figure: Callable[[Sweep, Scene], Figure | None]
+    table = tables.TRIAL
+    follows = Follows.NOTHING
+
+    def draw(self, scene: Scene) -> Figure | None:
+        for sweep in sweeps_in(scene.everyone).values():
+            if any(trial.run == scene.run.name for trial in sweep.trials):
+                return self.figure(sweep, scene)
+        return None
+
+
+def parallel_coordinates(sweep: Sweep, scene: Scene) -> Figure:
+    values = [trial.value or 0.0 for trial in sweep.finished]
+    low, span = min(values, default=0), float(np.ptp(values or [0])) or 1.0
+    results = {t.number: ((t.value or 0) - low) / span for t in sweep.finished}
+    ticks = [_ticks(sweep.trials, name) for name in sweep.names]
+    ticks.append(
+        _thinned({results[t.number]: figures.brief(t.value or 0, 4) for t in sweep.finished})
+    )
+    data, named = [], set()
+    for trial in reversed(sweep.ranked):
+        heights = [each.position for each in trial.settings.values()]
+        heights += [results[trial.number]] if trial.number in results else []
+        kind, style = _look(sweep, trial)
+        data.append(
+            {"type": "scatter", "mode": "lines+markers", "name": kind, "line": style, **_FIXED}
+            # Centred on 0, which keeps the frontend from making the axis logarithmic.
+            | {"x": list(range(len(heights))), "y": numbers(np.array(heights) - 0.5)}
+            | {"customdata": [_described(trial)] * len(heights), "marker": {"size": 5}}
+            | {"hovertemplate": "%{customdata}<extra></extra>", "showlegend": kind not in named}
+        )
+        named.add(kind)
+    titles = [text(name) for name in (*sweep.names, sweep.metric)]
+    x = figures.axis("setting", tickvals=list(range(len(titles))), ticktext=titles, gridwidth=2)
+    x |= {"range": [-0.35, len(titles) - 0.75], "fixedrange": True}
+    y = figures.axis("value", range=[-0.56, 0.56], visible=False, fixedrange=True)
+    labels = [
+        {"x": index, "y": position - 0.5, "text": label, "showarrow": False}
+        | {"xanchor": "right", "xshift": -5, "bgcolor": "rgba(138, 145, 158, 0.25)"}
+        for index, own in enumerate(ticks)
+        for position, label in own.items()
+    ]
+    scene.notes += list(sweep.verdicts())[:1]
+    return Figure(data, figures.layout(x, y, legend=True, left=16) | {"annotations": labels})
+
+
+def result_surface(sweep: Sweep, scene: Scene, *, flat: bool) -> Figure | None:
+    from scipy.interpolate import RBFInterpolator  # Slow to import, and only a search needs it.
+
+    names = list(dict.fromkeys([*sweep.importances, *sweep.names]))
+    across = scene.choose("across", names)
+    along = scene.choose("along", [name for name in names if name != across])
+    known = [trial for trial in sweep.ranked if trial.value is not None]
+    best_at: dict[tuple[float, ...], float] = {}
+    for trial in known if along else ():
+        place = tuple(trial.settings[name].position for name in (across, along))
+        best_at.setdefault(place, trial.value or 0.0)
+    if len(best_at) < 3:
+        scene.notes.append("This needs two settings, and results at three places.")
+        return None
+    # A linear kernel makes up no hills or dips between the trials.
+    ground = RBFInterpolator(list(best_at), list(best_at.values()), kernel="linear", smoothing=1e-6)
+    heights = ground(np.stack(np.meshgrid(_GRID, _GRID), axis=-1).reshape(-1, 2))
+    data: list[Json] = [
+        {"type": "contour" if flat else "surface", "name": text(sweep.metric), "hoverinfo": "skip"}
+        | {"x": numbers(_GRID), "y": numbers(_GRID), "z": numbers(heights.reshape(len(_GRID), -1))}
+        | {"colorscale": "Viridis", "colorbar": colour_bar(text(sweep.metric))}
+        | {"meta": Meta(role="map"), **({} if flat else {"opacity": 0.9})}
+    ]
+    for kind, own in _by_kind(sweep, known).items():
+        marker = {"color": _look(sweep, own[0])[1]["color"], "size": 10 if flat else 5}
+        data.append(
+            _points(own, kind, marker | {"line": {"color": "#ffffff", "width": 1}})
+            | {a: [t.settings[n].position for t in own] for a, n in (("x", across), ("y", along))}
+            | ({} if flat else {"type": "scatter3d", "z": [trial.value for trial in own]})
+        )
+    x, y = (
+        figures.axis(text(name), range=[-0.03, 1.03], tickvals=[*ticks], ticktext=[*ticks.values()])
+        for name in (across, along)
+        for ticks in [_ticks(known, name)]
+    )
+    if flat:
+        return Figure(data, figures.layout(x, y, legend=True, right=84))
+    axes = {"xaxis": x, "yaxis": y, "zaxis": figures.axis("", nticks=5), "camera": CAMERA}
+    axes |= {"aspectmode": "manual", "aspectratio": {"x": 1, "y": 1, "z": 0.6}}
+    margin = {"l": 8, "r": 76, "t": 0, "b": 0, "autoexpand": False}
+    return Figure(data, {"scene": axes, "margin": margin, "showlegend": True})
+
+
+def importances(sweep: Sweep, scene: Scene) -> Figure | None:
+    if not (shares := sweep.importances):
+        scene.notes.append("This needs four trials that have ended.")
+        return None
+    bars = {"type": "bar", "name": "importance", "marker": {"color": _FINISHED}, **_FIXED}
+    bars |= {"x": [text(name) for name in shares], "y": numbers(list(shares.values()), 3)}
+    x = figures.axis("setting") | {"type": "category"}
+    return Figure([bars], figures.layout(x, figures.axis("share", range=[0, 1], tickformat=".0%")))
+
+
+def race(sweep: Sweep, scene: Scene) -> Figure | None:
+    if not sweep.race:
+        scene.notes.append("This needs a trial that has finished.")
+        return None
+    steps = {trial.number: steps for trial, steps in sweep.race}
+    data = [
+        _points(own, kind, {"color": _look(sweep, own[0])[1]["color"], "size": 10})
+        | {"x": [steps[t.number] for t in own], "y": numbers([t.jitter for t in own], 3)}
+        | {"mode": "markers+text", "text": [str(t.number) for t in own]}
+        | {"textposition": "middle right", "cliponaxis": False}
+        for kind, own in _by_kind(sweep, [trial for trial, _ in sweep.race]).items()
+    ]
+    scene.notes += list(sweep.verdicts())[1:3]
+    x = figures.axis("steps to where the median trial ended")
+    return Figure(data, figures.layout(x, figures.axis("jitter of the gradient's norm")))
+
+
+def _look(sweep: Sweep, trial: Trial) -> tuple[str, Json]:
+    if trial.outcome == "finished":
+        if trial is sweep.ranked[0]:
+            return "best", {"color": _BEST, "width": 3}
+        return trial.outcome, {"color": _FINISHED, "width": 1.5}
+    colour = figures.ALARM if trial.outcome == "crashed" else figures.NEUTRAL
+    return trial.outcome, {"color": colour, "width": 1, "dash": "dot"}
+
+
+def _by_kind(sweep: Sweep, trials: Sequence[Trial]) -> dict[str, list[Trial]]:
+    kinds: dict[str, list[Trial]] = {}
+    for trial in trials:
+        kinds.setdefault(_look(sweep, trial)[0], []).append(trial)
+    return kinds
+
+
+def _points(trials: Sequence[Trial], name: str, marker: Json) -> Json:
+    return {"type": "scatter", "mode": "markers", "name": name, "marker": marker, **_FIXED} | {
+        "customdata": [_described(trial) for trial in trials],
+        "hovertemplate": "%{customdata}<extra></extra>",
+    }
+
+
+def _described(trial: Trial) -> str:
+    parts = [f"trial {trial.number}", *(f"{n}={each.shown}" for n, each in trial.settings.items())]
+    if trial.value is not None:
+        name = trial.metric if trial.outcome == "finished" else "forecast"
+        parts.append(f"{name} {figures.brief(trial.value, 5)}")
+    return text(", ".join(parts))
+
+
+def _ticks(trials: Sequence[Trial], name: str) -> dict[float, str]:
+    settings = [trial.settings[name] for trial in trials]
+    ticks = {each.position: text(figures.shortened(each.shown, 24)) for each in settings}
+    return _thinned(ticks) if settings[0].is_range else dict(sorted(ticks.items()))
+
+
+def _thinned(ticks: dict[float, str]) -> dict[float, str]:
+    """The ends, and as many between them as have room."""
+    kept = [min(ticks), max(ticks)] if ticks else []
+    for position in sorted(ticks):
+        if all(abs(position - other) >= _LEAST_TICK_DISTANCE for other in kept):
+            kept.append(position)
+    return {position: ticks[position] for position in sorted(kept)}

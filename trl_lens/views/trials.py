@@ -1,0 +1,156 @@
+"""The trials of a search, from their runs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from trl_lens.schema import tables
+from trl_lens.schema.frames import Floats, Frame, is_missing
+from trl_lens.views.figures import brief
+from trl_lens.views.run_view import RunView
+
+_POINTS_OF_A_CURVE = 20
+
+
+@dataclass(frozen=True)
+class Setting:
+    shown: str
+    is_range: bool
+    position: float
+    """From 0 to 1 along its range or its choices."""
+    importance: float
+    """As it stood when the trial ended. NaN if it is not known."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    run: str
+    sweep: str
+    number: int
+    outcome: str
+    reason: str
+    metric: str
+    sign: int
+    """A value times this is better when lower."""
+    value: float | None
+    settings: dict[str, Setting]
+    steps: int
+    written_at: float
+    curve: tuple[Floats, Floats]
+    """Steps, and a running mean there of the loss, or of the reward with its sign turned."""
+    jitter: float
+    """The root mean square change of the gradient norm's logarithm from step to step."""
+
+    def steps_to(self, level: float) -> int | None:
+        steps, values = self.curve
+        return next((int(step) for step in steps[values <= level]), None)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    trials: list[Trial]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.trials[0].settings)
+
+    @property
+    def metric(self) -> str:
+        return self.trials[0].metric
+
+    @cached_property
+    def ranked(self) -> list[Trial]:
+        """The best first, and those that did not finish last."""
+        return sorted(
+            self.trials,
+            key=lambda t: (t.outcome != "finished", t.value is None, t.sign * (t.value or 0)),
+        )
+
+    @property
+    def finished(self) -> list[Trial]:
+        return [trial for trial in self.ranked if trial.outcome == "finished"]
+
+    @property
+    def importances(self) -> dict[str, float]:
+        for trial in sorted(self.trials, key=lambda trial: -trial.written_at):
+            known = {n: s.importance for n, s in trial.settings.items() if s.importance >= 0}
+            if known:
+                return dict(sorted(known.items(), key=lambda item: -item[1]))
+        return {}
+
+    @cached_property
+    def race(self) -> list[tuple[Trial, int]]:
+        """The finished trials that got as far as their median did, and the steps that it took."""
+        curves = [t for t in self.finished if len(t.curve[1]) and math.isfinite(t.jitter)]
+        level = float(np.median([trial.curve[1][-1] for trial in curves])) if curves else 0.0
+        return [(trial, steps) for trial in curves if (steps := trial.steps_to(level)) is not None]
+
+    def verdicts(self) -> Iterator[str]:
+        for best in self.finished[:1]:
+            settings = ", ".join(f"{name}={each.shown}" for name, each in best.settings.items())
+            yield f"Best: trial {best.number}, {self.metric} {brief(best.value or 0, 5)}, {settings}."
+        if self.race:
+            fastest, steps = min(self.race, key=lambda entry: entry[1])
+            stablest = min((trial for trial, _ in self.race), key=lambda trial: trial.jitter)
+            yield f"Fastest: trial {fastest.number}, level with the median's end at step {steps:,}."
+            yield f"Most stable: trial {stablest.number}, with a jitter of {stablest.jitter:.2g}."
+        if shares := [f"{name} {share:.0%}" for name, share in self.importances.items()]:
+            yield f"Importance: {', '.join(shares)}."
+
+
+def sweeps_in(runs: Iterable[RunView]) -> dict[str, Sweep]:
+    """By the folder that holds the trials, or by the search's name if that is the log directory."""
+    trials = defaultdict(list)
+    for run in runs:
+        if trial := run.once(_trial_of, run.name):
+            trials[run.name.rpartition("/")[0] or trial.sweep].append(trial)
+    return {n: Sweep(n, sorted(own, key=lambda t: t.number)) for n, own in trials.items()}
+
+
+def _trial_of(run: RunView, name: str) -> Trial | None:
+    rows, settings = list(run.records(tables.TRIAL)), run.frames(tables.TRIAL_SETTINGS)
+    if not rows or not settings:
+        return None
+    row = rows[-1]
+    with np.errstate(all="ignore"):
+        changes = np.diff(np.log(_series(run.frames(tables.STEPS), "grad_norm")[1]))
+    changes = changes[np.isfinite(changes)]
+    return Trial(
+        run=name,
+        **{column: row[column] for column in ("sweep", "outcome", "reason", "metric", "value")},
+        number=int(row["number"]),
+        sign=1 if row["direction"] == "minimize" else -1,
+        settings=_settings(settings[-1]),
+        steps=run.last_step,
+        written_at=run.recording.written_at,
+        curve=_curve(run),
+        jitter=float(np.sqrt(np.mean(changes**2))) if changes.size else math.nan,
+    )
+
+
+def _settings(frame: Frame) -> dict[str, Setting]:
+    numbers = (frame.column(c)[-1].tolist() for c in ("is_range", "position", "importance"))
+    rows = zip(frame.labels["name"], frame.labels["value"], *numbers, strict=True)
+    return {
+        name: Setting(brief(float(value)) if is_range else value, bool(is_range), *rest)
+        for name, value, is_range, *rest in rows
+    }
+
+
+def _curve(run: RunView) -> tuple[Floats, Floats]:
+    steps, values = _series(run.frames(tables.POLICY), "reward")
+    steps, values = (steps, -values) if steps.size else _series(run.frames(tables.STEPS), "loss")
+    width = max(len(steps) // _POINTS_OF_A_CURVE, 1)
+    sums = np.cumsum([0, *values])
+    return steps[width - 1 :], (sums[width:] - sums[:-width]) / width
+
+
+def _series(frames: list[Frame], column: str) -> tuple[Floats, Floats]:
+    steps = np.concatenate([np.empty(0), *(frame.steps for frame in frames)])
+    values = np.concatenate([np.empty(0), *(frame.column(column)[:, 0] for frame in frames)])
+    return steps[~is_missing(values)], values[~is_missing(values)]
