@@ -107,7 +107,7 @@ class GeneratedRun:
             "block": tuple(name for name in names for _ in _BRANCHES),
             "branch": _BRANCHES * self.blocks,
         }
-        sampled = (
+        sampled: tuple[tuple[Table, Mapping[str, tuple[str, ...]]], ...] = (
             (tables.HEADS, heads),
             (tables.RESIDUALS, branches),
             (tables.UPDATES, self._labels),

@@ -21,6 +21,7 @@ from torch import Tensor
 
 import trl_lens
 from benchmarks.pretrained import METHODS, MODELS, Batch, batches, load, loss_of
+from trl_lens.schema.frames import Floats
 
 EARLY_RATE_PROBES = (20, 40, 80, 160)
 
@@ -29,7 +30,7 @@ def measure(name: str, method: str, arguments: argparse.Namespace) -> str:
     model, optimizer = load(name, method)
     stream = batches(name, arguments.data, arguments.rows, arguments.length)
     replays: Counter[tuple[int, bool]] = Counter()
-    times = []
+    times: list[Floats] = []
 
     def replay(batch: Batch) -> Tensor:
         replays[len(times) + 1, torch.is_grad_enabled()] += 1

@@ -14,16 +14,27 @@ MODELS = {
     "distilgpt2": "distilbert/distilgpt2",
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
+LARGE_MODELS = {
+    "Llama-1B": transformers.LlamaConfig(
+        hidden_size=2048, intermediate_size=5632, num_hidden_layers=22, vocab_size=49152
+    )
+}
+"""Randomly initialised, for timing alone. They use SmolLM2's vocabulary."""
 METHODS = ("lora", "full")
 
 Batch = dict[str, Tensor]
 
 
-def load(name: str, method: str, seed: int = 0) -> tuple[nn.Module, torch.optim.Optimizer]:
-    """A model in fp32, and AdamW at a usual rate for the method."""
-    transformers.set_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
-    model.config.use_cache = False
+def load(
+    name: str, method: str, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+) -> tuple[nn.Module, torch.optim.Optimizer]:
+    """A model, and AdamW at a usual rate for the method."""
+    transformers.set_seed(0)
+    if name in LARGE_MODELS:
+        model = transformers.AutoModelForCausalLM.from_config(LARGE_MODELS[name], dtype=dtype)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=dtype)
+    model.to(device).config.use_cache = False
     if method == "lora":
         adapter = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=name == "distilgpt2")
         model = peft.get_peft_model(model, adapter)
@@ -34,7 +45,7 @@ def load(name: str, method: str, seed: int = 0) -> tuple[nn.Module, torch.optim.
 def batches(name: str, data: Path, rows: int, length: int) -> Iterator[Batch]:
     """The `prompt` and `completion` of each line of `data`, packed, over and over."""
     lines = map(json.loads, data.read_text(encoding="utf-8").splitlines())
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[name])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS.get(name, MODELS["SmolLM2-135M"]))
     texts = [line["prompt"] + line["completion"] + tokenizer.eos_token for line in lines]
     tokens = torch.tensor([token for ids in tokenizer(texts).input_ids for token in ids])
     whole = tokens[: len(tokens) // (rows * length) * rows * length].view(-1, rows, length)

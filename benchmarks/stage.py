@@ -81,7 +81,7 @@ def open_lens(page: Page, url: str, state: str = "") -> Frame:
 
 def lens_frame(page: Page) -> Frame:
     element = page.wait_for_selector("iframe[src*=trl_lens]")
-    frame = element and element.content_frame()
+    frame = element.content_frame() if element else None
     assert frame is not None
     frame.wait_for_selector(".app, .welcome")
     return frame

@@ -63,3 +63,9 @@ def test_optimizers_and_rates_share_planes(run_example):
         "optimizers/surface": 3,
         "rates/surface": 3,
     }
+
+
+def test_the_search_prints_its_best_settings(run_example, capsys):
+    runs = run_example("sweep", "--model", "tiny", "--steps", "2", "--trials", "2")
+    assert [run.table("trial")["outcome"].iloc[-1] for run in runs.values()] == ["finished"] * 2
+    assert "'learning_rate'" in capsys.readouterr().out.splitlines()[-1]

@@ -3,18 +3,16 @@
 import numpy as np
 from playwright.sync_api import expect
 
-from benchmarks.stage import chromium
-from tests.support.showcase import MARKUP, SPIKE_STEP
+from benchmarks.stage import chromium, tensorboard
+from tests.support.showcase import MARKUP, SPIKE_STEP, USUAL_CHARTS, USUAL_PAGES, write_trials
 from tests.support.tab import colourful_share, pixels
-from trl_lens.views.charts import CHARTS, PAGES
+from trl_lens.views.charts import CHARTS
+from trl_lens.views.charts.sweep import SWEEP_PAGE
 
 
-def test_every_chart_is_drawn_at_1280_pixels_and_names_stay_text(open_tab):
-    tab = open_tab()
-    expect(tab.field("Findings")).to_contain_text(MARKUP)
-    expect(tab.field("Runs")).to_contain_text("<i>=odd & run")
+def charts_drawn(tab, pages):
     seen = set()
-    for page in PAGES:
+    for page in pages:
         tab.go(page.title)
         for card in tab.frame.locator(".card").all():
             card.scroll_into_view_if_needed()
@@ -24,7 +22,26 @@ def test_every_chart_is_drawn_at_1280_pixels_and_names_stay_text(open_tab):
         for part in ("nav", "main", "html"):
             assert tab.frame.locator(part).evaluate("(e) => e.scrollWidth <= e.clientWidth"), part
         assert tab.frame.locator("img, i").count() == 0
-    assert seen == set(CHARTS)
+    return seen
+
+
+def test_every_chart_is_drawn_at_1280_pixels_and_names_stay_text(open_tab):
+    tab = open_tab()
+    expect(tab.field("Findings")).to_contain_text(MARKUP)
+    expect(tab.field("Runs")).to_contain_text("<i>=odd & run")
+    assert charts_drawn(tab, USUAL_PAGES) == set(USUAL_CHARTS)
+    expect(tab.frame.locator("nav")).not_to_contain_text(SWEEP_PAGE.title)
+
+
+def test_the_trials_of_a_search_have_a_view_of_their_own(open_tab, tmp_path):
+    write_trials(tmp_path / "search")
+    with tensorboard("--logdir", str(tmp_path)) as server:
+        tab = open_tab(server.url, run="search/trial-000")
+        assert charts_drawn(tab, [SWEEP_PAGE]) == CHARTS.keys() - USUAL_CHARTS.keys()
+        expect(tab.card("sweep/settings")).to_contain_text("Best: trial")
+        assert colourful_share(tab.plot("sweep/surface").screenshot()) > 0.1
+        tab.card("sweep/contours").get_by_label("across").select_option(MARKUP)
+        tab.until("sweep/contours", "layout.yaxis.title.text === 'learning_rate'")
 
 
 def test_the_overview_answers_and_a_finding_opens_its_evidence(open_tab):

@@ -49,14 +49,15 @@ def train_plainly(saved, folder, rank, stage):
     return [deepspeed.utils.safe_get_full_fp32_param(p).detach() for p in model.parameters()]
 
 
-def train_with_trainer(folder, scratch, rows, **arguments):
+def train_with_trainer(folder, scratch, **arguments):
+    """On CPU, Accelerate gives each of DeepSpeed's ranks the same batches."""
     tiny_trainer(
         "trainer",
         scratch,
         family="llama",
         model=tiny_model("llama", attention_dropout=0.0),
         callbacks=[trl_lens.TrainingMonitor(save_path=folder, sample_every=2, enable_3d=False)],
-        per_device_train_batch_size=rows,
+        per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         optim="sgd",
         learning_rate=0.05,
@@ -74,14 +75,14 @@ def jobs(folder, rank):
     for stage in STAGES:
         settings = config(stage, **dict.fromkeys(auto, "auto"))
         path, scratch = folder / f"trainer{stage}", folder / "scratch"
-        train_with_trainer(path, scratch, 2, deepspeed=settings, use_cpu=False, ddp_backend="gloo")
+        train_with_trainer(path, scratch, deepspeed=settings, use_cpu=False, ddp_backend="gloo")
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero")
     run_job(model_of(saved_model(folder)), folder / "plain", enable_3d=False)
-    train_with_trainer(folder / "trainer", folder, 4)
+    train_with_trainer(folder / "trainer", folder)
     launch("tests.ranks.test_zero", folder, 2, engines_environment())
     return folder
 

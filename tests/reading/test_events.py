@@ -7,6 +7,8 @@ import math
 import subprocess
 import sys
 import time
+import tracemalloc
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -19,11 +21,12 @@ from torch.utils.tensorboard import SummaryWriter
 import trl_lens
 from tests.support.commands import run_command
 from tests.support.recording import only_run, reasons
-from trl_lens.runs import codec
+from trl_lens.runs import codec, event_file
 from trl_lens.runs.codec import Decoder, Encoder, Start
 from trl_lens.runs.logdir import Logdir
-from trl_lens.schema.frames import MISSING, is_missing
-from trl_lens.schema.tables import GRADIENTS, STEPS, TABLES
+from trl_lens.runs.recording import Recording
+from trl_lens.schema.frames import MISSING, Frame, is_missing
+from trl_lens.schema.tables import GRADIENTS, NOT_MEASURED, STEPS, TABLES
 from trl_lens.sinks.events import EventSink
 
 
@@ -121,6 +124,7 @@ def test_a_file_that_is_still_being_written_is_read_as_it_grows(tmp_path):
     assert counts == sorted(counts)
     assert set(counts) == {0, 1, 2, 3}
     assert reasons(only_run(tmp_path)) == {}
+    assert [len(run.frames(NOT_MEASURED)) for run in runs] == [0]
 
 
 def test_a_damaged_record_costs_only_itself(tmp_path):
@@ -130,6 +134,49 @@ def test_a_damaged_record_costs_only_itself(tmp_path):
     path.write_bytes(data[:second] + b"X" + data[second + 1 :])
     assert steps_in(tmp_path) == [1, 3]
     assert "damaged" in reasons(only_run(tmp_path))["events"]
+
+
+def test_a_file_that_was_cut_off_or_has_garbage_in_it_opens_with_a_note(tmp_path):
+    path = write_steps(tmp_path, [1, 2, 3, 4])
+    data = path.read_bytes()
+    path.write_bytes(data[: data.rindex(b"steps")])
+    assert steps_in(tmp_path) == [1, 2, 3]
+    assert "cut off" in reasons(only_run(tmp_path))["events"]
+    second = data.index(b"steps", data.index(b"steps") + 1)
+    path.write_bytes(data[:second] + bytes(3 << 20) + data[second:])
+    assert steps_in(tmp_path) == [1, 3, 4]
+    assert "damaged" in reasons(only_run(tmp_path))["events"]
+
+
+def test_what_is_past_a_limit_is_skipped_without_being_loaded(tmp_path):
+    path = write_steps(tmp_path, [1])
+    names = [""] * 10_000
+    huge = Frame(GRADIENTS.name, np.arange(2, 10_002), len(names), {"parameter": names}, {})
+    length = (event_file.MOST_RECORD_BYTES + 1).to_bytes(8, "little")
+    with path.open("ab") as file:
+        file.write(event_file.chunk_record(2, Encoder(Start("run", 1)).encode([huge])))
+        file.write(length + event_file._checksum(length).to_bytes(4, "little"))
+        file.truncate(file.tell() + event_file.MOST_RECORD_BYTES + 5)
+    tracemalloc.start()
+    try:
+        notes = reasons(only_run(tmp_path))["events"]
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+    assert "over 67,108,864 rows" in notes
+    assert "over 256 MiB" in notes
+
+
+@given(st.lists(st.tuples(st.integers(0, 999), st.binary(max_size=3)), min_size=1, max_size=4))
+def test_a_changed_chunk_is_refused_or_makes_a_table(changes):
+    frame = GRADIENTS.at(7, parameter=["a", "b"], grad_norm=np.ones(2, np.float32))
+    data = bytearray(Encoder(Start("run", 1)).encode([frame, STEPS.at(7, loss=1.0)]))
+    for place, replacement in changes:
+        data[place % len(data) : place % len(data) + 1] = replacement
+    recording = Recording()
+    with suppress(codec.UnreadableChunkError):
+        recording.add(*Decoder().decode(bytes(data)))
+    assert len(trl_lens.Run(recording).table("gradients")) <= 4
 
 
 def test_a_newer_format_says_to_upgrade(tmp_path, monkeypatch):

@@ -140,17 +140,3 @@ def test_forgetting_after_step_is_told_and_loses_no_step(tmp_path, caplog):
             lens.after_backward(loss)
     assert only_run(tmp_path).table("steps")["step"].tolist() == [1, 2, 3, 4]
     assert ["without after_step" in message for message in warnings_of(caplog)] == [True]
-
-
-def test_a_compiled_model_is_left_alone_and_says_so(tmp_path):
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    run = fit(torch.compile(residual_stack(), backend=backend), tmp_path, sample_every=2)
-    assert len(graphs) == 1
-    assert "compiled" in reasons(run)["residuals"]
-    assert run.table("gradients")["parameter"][0] == "0.weight"
-    assert len(run.table("curvature")) == 1

@@ -3,7 +3,6 @@
 from contextlib import nullcontext
 from functools import partial
 
-import numpy as np
 import pandas as pd
 import torch
 import transformers as tf
@@ -28,10 +27,10 @@ def model_of(saved, ddp=False, **sizes):
     return DistributedDataParallel(model) if ddp else model
 
 
-def batch_of(step, halves=(0, 1)):
+def batch_of(step, halves=(0, 1), device="cpu"):
     """The step's batch, or half of it. The halves have equally many tokens."""
     parts = [tiny_batch("llama", seed=2 * step + half, rows=2) for half in halves]
-    return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+    return {key: torch.cat([part[key] for part in parts]).to(device) for key in parts[0]}
 
 
 def run_job(model, folder, halves=(0, 1), *, steps=STEPS, loss_of=None, each_step=None, **settings):
@@ -41,7 +40,7 @@ def run_job(model, folder, halves=(0, 1), *, steps=STEPS, loss_of=None, each_ste
     settings = SETTINGS | {"save_path": folder} | settings
     with trl_lens.Lens(model, optimizer, **settings) if folder else nullcontext() as lens:
         for step in range(1, steps + 1):
-            batch = batch_of(step, halves)
+            batch = batch_of(step, halves, next(model.parameters()).device)
             (loss := loss_of(batch)).backward()
             if lens:
                 lens.after_backward(loss, replay=partial(loss_of, batch))
@@ -64,4 +63,4 @@ def assert_tables_agree(run, reference, name, columns=None, rtol=2e-3, atol=2e-5
 
 
 def are_identical(weights, others):
-    return all(np.array_equal(a, b) for a, b in zip(weights, others, strict=True))
+    return all(torch.equal(a, b) for a, b in zip(weights, others, strict=True))

@@ -5,10 +5,13 @@ import numpy as np
 from benchmarks.generated_run import GeneratedRun
 from trl_lens.schema import tables
 from trl_lens.schema.frames import MISSING
+from trl_lens.views.charts import PAGES
 
 STEPS = 200
 SPIKE_STEP, SPIKE_BLOCK = 137, 2
 MARKUP = '<img src=x onerror="window.hacked=1"><b>=1+1'
+USUAL_PAGES = [page for page in PAGES if not page.optional]
+USUAL_CHARTS = {chart.name: chart for page in USUAL_PAGES for chart in page.charts}
 
 
 def bowl(x, y):
@@ -71,6 +74,36 @@ def probe_frames(step, blocks):
     )
     yield tables.PREFERENCES.at(step, chosen_reward=-step / 400, margin=step / 100)
     yield tables.METRICS.at(step, name=["eval/loss", MARKUP], value=[4 - step / 150, 1])
+
+
+def trial_frames(number):
+    rate, size = 10 ** (-6 + number * 3 % 7 / 2), number % 3
+    return (
+        tables.TRIAL.at(
+            0,
+            sweep="search",
+            number=number,
+            outcome="stopped" if number == 2 else "finished",
+            metric="eval_loss",
+            direction="minimize",
+            value=bowl(np.log10(rate) + 4.5, size / 4),
+        ),
+        tables.TRIAL_SETTINGS.at(
+            0,
+            name=["learning_rate", MARKUP],
+            value=[rate, 16 << size],
+            is_range=[True, False],
+            position=[(np.log10(rate) + 6) / 3, size / 2],
+            importance=[0.8, 0.2],
+        ),
+    )
+
+
+def write_trials(folder):
+    for number in range(7):
+        run = GeneratedRun(folder / f"trial-{number:03}", seed=number).train(60)
+        run.add(*trial_frames(number))
+        run.finish()
 
 
 def write_showcase(folder, **settings):

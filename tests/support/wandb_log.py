@@ -16,6 +16,7 @@ _WHOLE, _LAST = 1, 4
 @dataclass
 class WandbLog:
     files: Path
+    run: object = None
     rows: list = field(default_factory=list)
     summary: dict = field(default_factory=dict)
     alerts: list = field(default_factory=list)
@@ -41,11 +42,13 @@ class WandbLog:
 
 
 def read_wandb(folder):
-    (path,) = Path(folder).glob("wandb/offline-run-*/*.wandb")
+    (path,) = Path(folder).glob("**/*.wandb")
     log = WandbLog(path.parent / "files")
     for record in _records(path.read_bytes()):
         if record.HasField("history"):
             log.rows.append(_nested(record.history.item))
+        elif record.HasField("run"):
+            log.run = record.run
         elif record.HasField("summary"):
             log.summary |= _nested(record.summary.update)
         elif record.HasField("alert"):

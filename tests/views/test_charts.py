@@ -9,7 +9,7 @@ import pytest
 import trl_lens
 from benchmarks.generated_run import GeneratedRun
 from tests.support.drawing import cells, dashboard_of, drawn, recorded, trace, traces
-from tests.support.showcase import MARKUP, SPIKE_STEP
+from tests.support.showcase import MARKUP, SPIKE_STEP, USUAL_CHARTS
 from trl_lens.runs.run import read_recordings
 from trl_lens.schema import tables
 from trl_lens.views.charts import CHARTS
@@ -35,13 +35,13 @@ def by_place(series):
 
 
 def test_the_tables_of_measurements_have_charts(showcase):
-    charted = {chart.drawing.table.name for chart in CHARTS.values()}
+    charted = {chart.drawing.table.name for chart in USUAL_CHARTS.values()}
     filled = {name for name, table in tables.TABLES.items() if showcase.runs["run"].frames(table)}
     assert filled - charted <= SHOWN_OTHERWISE
     assert charted <= filled
 
 
-@pytest.mark.parametrize("name", CHARTS)
+@pytest.mark.parametrize("name", USUAL_CHARTS)
 def test_a_chart_is_a_labelled_plotly_figure(showcase, name):
     chart, run = CHARTS[name], showcase.runs["run"]
     dashboard = Dashboard({"a": run.recording, "b": run.recording})

@@ -2,11 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 from werkzeug.test import Client
 
+from benchmarks.generated_run import GeneratedRun
 from tb_plugin.library import Library, folders_in
 from tb_plugin.plugin import LensPlugin
+from trl_lens.schema.frames import Frame
 
 
 def loaded(folders):
@@ -53,6 +56,17 @@ def test_a_wrong_request_is_told_what_is_wrong(get, chart, query, status, words)
 )
 def test_a_logdir_spec_is_read_as_tensorboard_reads_it(spec, folders):
     assert folders_in("", spec) == folders
+
+
+def test_a_broken_run_hides_no_other(tmp_path):
+    GeneratedRun(tmp_path / "sound").train(5).finish()
+    broken = GeneratedRun(tmp_path / "broken").train(5)
+    broken.add(Frame("settings", np.array([5]), 1, {"unheard_of": ("x",)}, {}))
+    apps = LensPlugin(loaded({str(tmp_path): ""})).get_plugin_apps()
+    index = Client(apps["/index"]).get().json
+    assert [run["name"] for run in index["runs"]] == ["sound"]
+    assert index["notes"][0].startswith("broken could not be read")
+    assert Client(apps["/details"]).get(query_string={"run": "sound"}).status_code == 200
 
 
 def test_a_folder_that_cannot_be_read_does_not_hide_the_others(showcase_folder, tmp_path):

@@ -82,9 +82,9 @@ class BranchWatch:
         self._adding = None
         if name not in _ADDITIONS or len(arguments) != 2:
             return
-        operands = [(tensor, self._origin(tensor)) for tensor in arguments]
-        if any(origin is None or tensor.shape != self._shape for tensor, origin in operands):
+        if any(getattr(tensor, "shape", None) != self._shape for tensor in arguments):
             return
+        operands = [(tensor, self._origin(tensor) or self._opaque()) for tensor in arguments]
         (first, one), (second, other) = sorted(operands, key=lambda pair: not pair[1].on_stream)
         if one.on_stream and not other.on_stream:
             terms = other.terms or (_Term(other.attends, second.grad_fn),)
@@ -121,10 +121,8 @@ class BranchWatch:
 
     def mark_attention(self, output: Tensor) -> None:
         """Class an attention module's output as such, though its kernel may have been opaque."""
-        origin = self._origin(output)
-        if origin is None:
-            self._origins[output] = _Origin(self._latest_write(), on_stream=False, attends=True)
-        elif not origin.on_stream:
+        origin = self._origin(output) or self._opaque()
+        if not origin.on_stream:
             self._origins[output] = replace(origin, attends=True)
 
     def crossings(self, output: Tensor) -> list[Crossing]:
@@ -163,9 +161,10 @@ class BranchWatch:
     def _origin(self, tensor: object) -> Any:
         return self._origins.get(tensor) if isinstance(tensor, Tensor) else None
 
-    def _latest_write(self) -> _Write | None:
+    def _opaque(self) -> _Origin:
+        """A custom kernel's or a collective's result counts as a branch of the newest stream."""
         writes = {origin.last_write for origin in self._origins.values()} - {None}
-        return next(iter(writes - {write.previous for write in writes}), None)
+        return _Origin(next(iter(writes - {w.previous for w in writes}), None), on_stream=False)
 
     def _tap(self, tensor: Tensor) -> Tap:
         origin: _Origin | None = self._origin(tensor)

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trl_lens.probes.isolation import RandomState, undisturbed
 from trl_lens.probes.probe import Loss, MicroBatch, NotMeasuredError, Step
@@ -21,7 +21,7 @@ def gradients_of(loss: Tensor, weights: Weights) -> list[Tensor | None]:
     if not weights.fsdp_modules:
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
         computed = torch.autograd.grad(loss, trainable, allow_unused=True)
-        found = dict(zip(trainable, computed, strict=True))
+        found: dict[nn.Parameter, Tensor | None] = dict(zip(trainable, computed, strict=True))
     else:
         # FSDP's parameters are not in the graph. They get their gradients from its hooks.
         own = [parameter.grad for parameter in parameters]

@@ -38,7 +38,7 @@ def take_census(model: nn.Module, ranks: Ranks, storage: Storage, *, readable: b
     parameters = dict(model.named_parameters()) if readable else {}
     whole = [p for p in parameters.values() if p.requires_grad and not storage.piece(p)]
     numbers = joined([parameter.flatten()[:_NUMBERS_COMPARED] for parameter in whole])
-    identity = tuple(parameters), hashlib.sha256(numbers.cpu().numpy()).digest()
+    identity = tuple(parameters), hashlib.sha256(numbers.cpu().numpy().tobytes()).digest()
     hosts, identities = zip(*ranks.gather((socket.gethostname(), identity), "census"), strict=True)
     distinct = list(dict.fromkeys(identities))
     names = [name for stage_names, _ in distinct for name in stage_names]

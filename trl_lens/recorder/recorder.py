@@ -59,7 +59,7 @@ class Recorder:
             self.outlet.write([blocks])
         else:
             self.outlet.warn(RESIDUALS.name, NO_BLOCKS)
-        norms = self.rounds.recent_norms() if self.rounds else []
+        norms: list[float] = self.rounds.recent_norms() if self.rounds else []
         setup = replace(setup, earlier_norms=ranks.gather(norms, "earlier norms")[0])
         self._time = TimeBudget(settings.time_budget)
         self._crew = Crew(setup, anatomy, census, self._time, self.outlet)

@@ -22,6 +22,11 @@ class _File:
     start: Start | None = None
     step: int = 0
     notes: set[str] = field(default_factory=set)
+    cut_off_at: int | None = None
+
+    def is_outdated(self, size: int) -> bool:
+        """Whether it was deleted or replaced, or has gone on after it seemed to be cut off."""
+        return size < self.position or self.cut_off_at not in (None, size)
 
 
 class Logdir:
@@ -40,8 +45,8 @@ class Logdir:
     def refresh(self) -> dict[str, Recording]:
         """Read what is new, and return the runs by name."""
         sizes = self._event_files()
-        if any(sizes.get(path, -1) < file.position for path, file in self._files.items()):
-            # A file was deleted or replaced, and what came from it cannot be told from the rest.
+        if any(file.is_outdated(sizes.get(path, -1)) for path, file in self._files.items()):
+            # What came from that file cannot be told from the rest.
             self._files.clear()
             self._recordings.clear()
             self.notes.clear()
@@ -93,6 +98,7 @@ class Logdir:
                 file.position = stream.tell()
             file.position = stream.tell()
         if file.position < size == self._filesystem.size(path):
+            file.cut_off_at = size
             self._note(path, file, "the last record is cut off")
 
     def _read_scalars(self, path: str, file: _File, size: int) -> None:

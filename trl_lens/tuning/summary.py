@@ -14,7 +14,7 @@ from trl_lens.views.charts.sweep import SWEEP_PAGE
 from trl_lens.views.dashboard import Dashboard
 from trl_lens.views.figures import brief
 from trl_lens.views.standalone import standalone_figures
-from trl_lens.views.trials import Sweep
+from trl_lens.views.trials import Sweep, Trial
 
 
 def print_summary(sweep: Sweep) -> None:
@@ -22,11 +22,8 @@ def print_summary(sweep: Sweep) -> None:
     for column in table.columns:
         column.overflow = "fold"
     for trial in sweep.ranked:
-        value = (
-            brief(trial.value, 5) if trial.outcome == "finished" and trial.value is not None else ""
-        )
-        settings = (trial.settings[name].shown for name in sweep.names)
-        table.add_row(str(trial.number), *settings, value, str(trial.steps), trial.outcome)
+        value = brief(trial.value or 0, 5) if trial.outcome == "finished" else ""
+        table.add_row(str(trial.number), *_shown(trial), value, str(trial.steps), trial.outcome)
     console = Console(markup=False, emoji=False, highlight=False)
     console.width = console.width if console.is_terminal else 200
     console.print(table)
@@ -56,14 +53,13 @@ def log_summary(dashboard: Dashboard, sweep: Sweep, project: str) -> None:
     plotly = require("plotly.graph_objects", extra="wandb", by="A search in W&B")
     figures = standalone_figures(dashboard, sweep.trials[0].run, SWEEP_PAGE.charts)
     row = {f"lens/{key}": wandb.Plotly(plotly.Figure(figure)) for key, figure in figures}
-    row["lens/sweep/trials"] = wandb.Table(
-        columns=["trial", *sweep.names, sweep.metric, "steps", "outcome", "reason"],
-        data=[
-            [t.number, *(t.settings[n].shown for n in sweep.names), t.value, t.steps]
-            + [t.outcome, t.reason]
-            for t in sweep.ranked
-        ],
-    )
+    columns = ["trial", *sweep.names, sweep.metric, "steps", "outcome", "reason"]
+    data = [[t.number, *_shown(t), t.value, t.steps, t.outcome, t.reason] for t in sweep.ranked]
+    row["lens/sweep/trials"] = wandb.Table(columns=columns, data=data)
     with wandb.init(project=project, group=sweep.name, job_type="summary", name="summary") as run:
         run.log(row)
         run.summary["lens/sweep/verdict"] = " ".join(sweep.verdicts())
+
+
+def _shown(trial: Trial) -> list[str]:
+    return [setting.shown for setting in trial.settings.values()]

@@ -76,7 +76,5 @@ class _TrialMonitor(TrainingMonitor):
         hope = outlook.low if sign > 0 else outlook.high
         if hope is None or self._bar is None or sign * hope <= sign * self._bar:
             return None
-        reason = (
-            f"Its {outlook.metric} was heading for {hope:.4g} at best, against {self._bar:.4g}."
-        )
-        return Ending("stopped", reason, outlook.value)
+        heading = f"Its {outlook.metric} was heading for {hope:.4g} at best"
+        return Ending("stopped", f"{heading}, against {self._bar:.4g}.", outlook.value)

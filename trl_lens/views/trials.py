@@ -93,7 +93,8 @@ class Sweep:
     def verdicts(self) -> Iterator[str]:
         for best in self.finished[:1]:
             settings = ", ".join(f"{name}={each.shown}" for name, each in best.settings.items())
-            yield f"Best: trial {best.number}, {self.metric} {brief(best.value or 0, 5)}, {settings}."
+            result = f"{self.metric} {brief(best.value or 0, 5)}"
+            yield f"Best: trial {best.number}, {result}, {settings}."
         if self.race:
             fastest, steps = min(self.race, key=lambda entry: entry[1])
             stablest = min((trial for trial, _ in self.race), key=lambda trial: trial.jitter)
@@ -153,4 +154,5 @@ def _curve(run: RunView) -> tuple[Floats, Floats]:
 def _series(frames: list[Frame], column: str) -> tuple[Floats, Floats]:
     steps = np.concatenate([np.empty(0), *(frame.steps for frame in frames)])
     values = np.concatenate([np.empty(0), *(frame.column(column)[:, 0] for frame in frames)])
-    return steps[~is_missing(values)], values[~is_missing(values)]
+    known = ~is_missing(values)
+    return steps[known].astype(float), values[known]

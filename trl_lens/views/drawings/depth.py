@@ -147,7 +147,7 @@ def _at_cursor(scene: Scene, measure: Measure, selection: Selection) -> Envelope
 
 def _measured(scene: Scene, envelope: Envelope) -> bool:
     """Whether there is anything to show. Says where that is not finite."""
-    broken = [envelope.keys[index][0] for index in np.nonzero(envelope.broken)[1]]
+    broken = [envelope.keys[index][0] for index in np.nonzero(envelope.broken)[1].tolist()]
     if layers := list(dict.fromkeys(broken)):
         others = f" and {len(layers) - 3} more" if len(layers) > 3 else ""
         scene.notes.append(f"{figures.NOT_FINITE} in {', '.join(layers[:3])}{others}.")

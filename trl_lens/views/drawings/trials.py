@@ -98,8 +98,9 @@ def result_surface(sweep: Sweep, scene: Scene, *, flat: bool) -> Figure | None:
         data.append(
             _points(own, kind, marker | {"line": {"color": "#ffffff", "width": 1}})
             | {a: [t.settings[n].position for t in own] for a, n in (("x", across), ("y", along))}
-            | ({} if flat else {"type": "scatter3d", "z": [trial.value for trial in own]})
         )
+        if not flat:
+            data[-1] |= {"type": "scatter3d", "z": [trial.value for trial in own]}
     x, y = (
         figures.axis(text(name), range=[-0.03, 1.03], tickvals=[*ticks], ticktext=[*ticks.values()])
         for name in (across, along)

@@ -1,0 +1,164 @@
+"""What routine recording adds to a step, beside wandb.watch and TensorBoard's histograms.
+
+    python -m benchmarks.overhead DATA.jsonl
+    TEST_DEVICE=cuda python -m benchmarks.overhead DATA.jsonl --model Llama-1B --dtype bfloat16
+
+Each side trains its own copy of the model on the same batches, and they take turns, a step each.
+A figure is the median over cycles of ten steps, one of them sampled, with the least and the most.
+The lens has its default settings, with no time budget for probes. It is first run past step 80 on
+tiny batches, so that no rate probe falls among the steps that are timed.
+"""
+
+import argparse
+import gc
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.tensorboard import SummaryWriter
+
+import trl_lens
+from benchmarks.pretrained import LARGE_MODELS, METHODS, MODELS, Batch, batches, load, loss_of
+
+DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
+CYCLE, STEPS_AHEAD = 10, 80
+
+
+class Side:
+    def __init__(self, arguments: argparse.Namespace, method: str) -> None:
+        dtype = getattr(torch, arguments.dtype)
+        self.model, self.optimizer = load(arguments.model, method, device=DEVICE, dtype=dtype)
+        self.after_backward: Callable[[torch.Tensor], object] = lambda _: None
+        self.after_step: Callable[[], object] = lambda: None
+
+    def step(self, batch: Batch) -> float:
+        began = _clock()
+        (loss := loss_of(self.model, batch)).backward()
+        self.after_backward(loss)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.after_step()
+        return _clock() - began
+
+    def peak_bytes(self, steps: list[Batch]) -> int:
+        """The weights and the optimiser's state, and the most that `steps` allocate beside them."""
+        state = [value for each in self.optimizer.state.values() for value in each.values()]
+        held = sum(tensor.nbytes for tensor in [*self.model.parameters(), *state])
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as watched:
+            for batch in steps:
+                self.step(batch)
+        events = watched.profiler.kineto_results.events()  # type: ignore[union-attr]
+        changes = sorted(
+            (event.start_ns(), event.nbytes())
+            for event in events
+            if event.name() == "[memory]" and event.device_type().name == DEVICE.type.upper()
+        )
+        return held + int(np.cumsum([size for _, size in changes]).max())
+
+
+def _clock() -> float:
+    """On CPU, this process's own time on one thread, which other work disturbs less."""
+    if DEVICE.type == "cpu":
+        return time.process_time()
+    torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+@contextmanager
+def lens(side: Side, folder: str, tiny: Batch) -> Iterator[Side]:
+    watching = trl_lens.Lens(side.model, side.optimizer, save_path=folder, time_budget=0)
+    side.after_backward = partial(
+        watching.after_backward, replay=partial(loss_of, side.model, tiny)
+    )
+    side.after_step = watching.after_step
+    for _ in range(STEPS_AHEAD - 1):
+        side.step(tiny)
+    yield side
+    watching.__exit__(None, KeyboardInterrupt(), None)  # Without the closing probes.
+
+
+@contextmanager
+def watch(side: Side, folder: str, _: Batch) -> Iterator[Side]:
+    os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+    import wandb
+
+    with wandb.init(dir=folder, mode="offline") as run:
+        run.watch(side.model, log_freq=1)
+        side.after_step = lambda: run.log({})
+        yield side
+
+
+@contextmanager
+def histograms(side: Side, folder: str, _: Batch) -> Iterator[Side]:
+    def write(_: torch.Tensor) -> None:
+        for name, parameter in side.model.named_parameters():
+            if parameter.grad is not None:
+                writer.add_histogram(name, parameter.grad.float())
+
+    with SummaryWriter(folder) as writer:
+        side.after_backward = write
+        yield side
+
+
+def measure(arguments: argparse.Namespace, method: str) -> str:
+    def stream(rows: int, length: int) -> Iterator[Batch]:
+        for batch in batches(arguments.model, arguments.data, rows, length):
+            yield {key: tensor.to(DEVICE) for key, tensor in batch.items()}
+
+    tiny, real = next(stream(1, 4)), stream(arguments.rows, arguments.length)
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        sides = [Side(arguments, method)] + [
+            stack.enter_context(monitor(Side(arguments, method), folder, tiny))
+            for monitor in (lens, watch, histograms)
+        ]
+        for side in sides:
+            side.step(tiny)
+        seconds = np.full((arguments.cycles * CYCLE, len(sides)), np.nan)
+        for index, batch in enumerate(islice(real, len(seconds))):
+            # The other two cost the same on every step, so one step of a cycle is enough.
+            turns = list(range(len(sides) if index % CYCLE == 4 else 2))
+            for turn in turns[:: 1 if index % 2 else -1]:
+                seconds[index, turn] = sides[turn].step(batch)
+        own = trl_lens.read(folder)["."].table("machine", slice(STEPS_AHEAD + 1, None))
+        for _ in range(CYCLE - 2):
+            sides[1].step(tiny)
+        last = list(islice(real, 2))
+        bare, watched = (side.peak_bytes(last) for side in sides[:2])
+    means = np.nanmean(seconds.reshape(-1, CYCLE, len(sides)), axis=1)
+    added = (means[:, 1:] / means[:, :1] - 1).T
+    cells = [f"{np.median(each):+.1%} ({each.min():+.1%} to {each.max():+.1%})" for each in added]
+    cells.insert(1, f"{own['lens_seconds'].sum() / own['step_seconds'].sum():.1%}")
+    step = f"{means[:, 0].mean():.2f} s"
+    return f"| {method} | {step} | {' | '.join(cells)} | {watched / bare - 1:+.2%} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="JSON lines with a prompt and a completion")
+    parser.add_argument("--model", default="SmolLM2-135M", choices=[*MODELS, *LARGE_MODELS])
+    parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--cycles", type=int, default=3, choices=range(1, 7))
+    parser.add_argument("--rows", type=int, default=4)
+    parser.add_argument("--length", type=int, default=128)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    print(
+        "| Method | A bare step | trl-lens | By its own count | wandb.watch | Histograms "
+        "| trl-lens, peak memory |\n" + "|---" * 7 + "|"
+    )
+    for method in arguments.methods:
+        print(measure(arguments, method), flush=True)
+        gc.collect()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Disks and W&B clients that fail in the middle of a run."""
+
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+import transformers as tf
+import wandb
+
+import trl_lens
+from tests.support.recording import failures, fingerprint, only_run
+from tests.support.trainers import tiny_trainer
+from trl_lens.sinks import patience
+
+
+class AtStep(tf.TrainerCallback):
+    def __init__(self, step, action):
+        self._step, self._action = step, action
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step + 1 == self._step:
+            self._action()
+
+
+def trained(folder, *callbacks):
+    trainer = tiny_trainer("trainer", folder, callbacks=callbacks, max_steps=6)
+    trainer.train()
+    return fingerprint(trainer.model, trainer.optimizer)
+
+
+@pytest.fixture
+def survives(tmp_path, caplog):
+    """Train with a fault from step 3 on, and return the one warning."""
+
+    def train(fault):
+        monitor = trl_lens.TrainingMonitor(save_path=tmp_path / "run", plot_frequency=2)
+        assert trained(tmp_path, monitor, AtStep(3, fault)) == trained(tmp_path)
+        (warning,) = (r.getMessage() for r in caplog.records if r.name == "trl_lens")
+        return warning
+
+    return train
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="Only Linux has a disk that is full.")
+def test_a_full_disk(survives, tmp_path):
+    def fill():
+        (events,) = tmp_path.glob("run/trl_lens/*")
+        events.unlink()
+        events.symlink_to("/dev/full")
+
+    assert "No space left" in survives(fill)
+
+
+def test_a_disk_that_vanishes(survives, tmp_path):
+    assert "No such file" in survives(lambda: shutil.rmtree(tmp_path / "run"))
+
+
+@pytest.mark.parametrize(("blocks", "words"), [(False, "it is down"), (True, "no answer")])
+def test_a_wandb_client_that_raises_or_blocks(blocks, words, survives, tmp_path, monkeypatch):
+    released, calls = threading.Event(), []
+
+    def log(*_, **__):
+        calls.append(1)
+        if not (blocks and released.wait()):
+            raise ConnectionError("it is down")
+
+    def break_client():
+        monkeypatch.setattr(patience, "SECONDS", 0.2 if blocks else patience.SECONDS)
+        monkeypatch.setattr(guest, "log", log)
+
+    try:
+        with wandb.init(dir=tmp_path) as guest:
+            assert words in survives(break_client)
+    finally:
+        released.set()
+        wandb.teardown()
+    run = only_run(tmp_path / "run")
+    assert len(calls) == 1
+    assert list(failures(run)) == ["wandb"]
+    assert len(run.table("steps")) == 6
