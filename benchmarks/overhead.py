@@ -55,7 +55,7 @@ class Side:
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as watched:
             for batch in steps:
                 self.step(batch)
-        events = watched.profiler.kineto_results.events()  # type: ignore[union-attr]
+        events = watched.profiler.kineto_results.events()
         changes = sorted(
             (event.start_ns(), event.nbytes())
             for event in events

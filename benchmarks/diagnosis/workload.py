@@ -142,7 +142,7 @@ class Workload:
             "seed": self.seed,
             "logging_steps": 1,
             "save_strategy": "no",
-            "gradient_checkpointing": False,
+            "activation_checkpointing": False,
             "use_cpu": True,
             "bf16": False,
             "disable_tqdm": True,

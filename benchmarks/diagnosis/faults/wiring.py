@@ -10,7 +10,7 @@ from benchmarks.diagnosis.faults.fault import LATER, Site, fault
 from benchmarks.diagnosis.workload import with_adapter
 
 
-@fault("no-gradient", kind="sft", lora=True, arguments={"gradient_checkpointing": True})
+@fault("no-gradient", kind="sft", lora=True, arguments={"activation_checkpointing": True})
 def adapter_reloaded_frozen(site: Site) -> None:
     run = site.run
     run.model.save_pretrained(run.folder / "adapter")

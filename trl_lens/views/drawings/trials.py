@@ -100,15 +100,17 @@ def result_surface(sweep: Sweep, scene: Scene, *, flat: bool) -> Figure | None:
             | {a: [t.settings[n].position for t in own] for a, n in (("x", across), ("y", along))}
         )
         if not flat:
-            data[-1] |= {"type": "scatter3d", "z": [trial.value for trial in own]}
+            data[-1].update(type="scatter3d", z=[trial.value for trial in own])
     x, y = (
-        figures.axis(text(name), range=[-0.03, 1.03], tickvals=[*ticks], ticktext=[*ticks.values()])
+        {"title": {"text": text(name)}, "range": [-0.03, 1.03], "zeroline": False}
+        | {"tickvals": [*ticks], "ticktext": [*ticks.values()]}
         for name in (across, along)
         for ticks in [_ticks(known, name)]
     )
     if flat:
         return Figure(data, figures.layout(x, y, legend=True, right=84))
-    axes = {"xaxis": x, "yaxis": y, "zaxis": figures.axis("", nticks=5), "camera": CAMERA}
+    z = {"title": {"text": ""}, "nticks": 5, "zeroline": False}
+    axes: Json = {"xaxis": x, "yaxis": y, "zaxis": z, "camera": CAMERA}
     axes |= {"aspectmode": "manual", "aspectratio": {"x": 1, "y": 1, "z": 0.6}}
     margin = {"l": 8, "r": 76, "t": 0, "b": 0, "autoexpand": False}
     return Figure(data, {"scene": axes, "margin": margin, "showlegend": True})
