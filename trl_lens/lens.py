@@ -1,12 +1,10 @@
 """The lens in a plain PyTorch or Accelerate loop."""
 
-import socket
 import time
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from types import TracebackType
 from typing import Self, Unpack
 
@@ -17,7 +15,7 @@ from torch.optim import Optimizer
 from trl_lens.probes.probe import Backward, Loss, MicroBatch, Objective, Replay
 from trl_lens.ranks.shards import local
 from trl_lens.recorder.recorder import Recorder, open_recorder
-from trl_lens.recorder.setup import Setup
+from trl_lens.recorder.setup import Setup, default_folder
 from trl_lens.runs.codec import Start
 from trl_lens.settings import Arguments, Settings
 from trl_lens.trainers import scale_out
@@ -106,12 +104,11 @@ class Lens:
 
     def _setup(self) -> Setup:
         model, optimizer = self._model, scale_out.bare(self._optimizer)
-        stamp = f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}"
         return Setup(
             model=model,
             optimizer=optimizer,
             settings=self._settings,
-            folder=self._settings.save_path or Path("runs", stamp).absolute(),
+            folder=self._settings.save_path or default_folder().absolute(),
             start=Start(uuid.uuid4().hex, time.time_ns()),
             description={
                 "model": getattr(model, "name_or_path", "") or type(model).__name__,

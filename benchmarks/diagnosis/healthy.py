@@ -10,6 +10,7 @@ import torch
 from benchmarks.diagnosis.faults.operations import first_start
 from benchmarks.diagnosis.splits import Split
 from benchmarks.diagnosis.workload import Workload
+from trl_lens.trainers.recipes import CHECKPOINTING
 
 Preparation = Callable[[Workload], Path | None]
 """Returns a checkpoint, if training is to resume from one."""
@@ -52,7 +53,7 @@ _TINY = {
     "loop": _options("loop", 5e-3),
     "one-row": _options("sft", 3e-3, per_device_train_batch_size=1, real=True, primed=True),
     "accumulated": _options("sft", 8e-3, 30, gradient_accumulation_steps=3, real=True),
-    "bf16-checkpointed": _options("sft", 5e-3, 30, bf16=True, activation_checkpointing=True),
+    "bf16-checkpointed": _options("sft", 5e-3, 30, bf16=True, **{CHECKPOINTING: True}),
     "lora": _options("sft", 5e-3, lora=True, primed=True, real=True, warmup_steps=6),
     "half-frozen": _options("trainer", 5e-3, prepare=_half_frozen, primed=True, real=True),
     "resumed": _options("sft", 5e-3, 30, prepare=first_start),

@@ -17,6 +17,7 @@ import trl
 from benchmarks.diagnosis.corpus import END, PAD, VOCABULARY, problems, word_tokenizer
 from trl_lens import Lens, TrainingMonitor
 from trl_lens.anatomy.anatomy import Anatomy
+from trl_lens.trainers.recipes import CHECKPOINTING
 
 BLOCKS, HEADS, WIDTH = 4, 4, 32
 HELD_OUT_ROWS = 64
@@ -142,7 +143,7 @@ class Workload:
             "seed": self.seed,
             "logging_steps": 1,
             "save_strategy": "no",
-            "activation_checkpointing": False,
+            CHECKPOINTING: False,
             "use_cpu": True,
             "bf16": False,
             "disable_tqdm": True,

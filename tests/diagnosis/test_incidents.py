@@ -10,6 +10,7 @@ from benchmarks.diagnosis.faults.fault import LATER, Site, with_gradient_times
 from benchmarks.diagnosis.workload import Workload
 from tests.support.diagnosing import reviewed
 from tests.support.recording import fingerprint, only_run, reasons
+from trl_lens.trainers.recipes import CHECKPOINTING
 
 STEPS = LATER + 1
 
@@ -86,7 +87,7 @@ def test_the_replayed_heads_are_those_that_the_step_had(tmp_path):
     """With dropout, accumulation and checkpointing: the replay must follow the same pass."""
     heads = {}
     for every in (10, 12):
-        arguments = {"gradient_accumulation_steps": 2, "activation_checkpointing": True}
+        arguments = {"gradient_accumulation_steps": 2, CHECKPOINTING: True}
         run = Workload(
             tmp_path / str(every),
             "gpt2",
@@ -109,7 +110,7 @@ def test_a_replay_changes_nothing(kind, rows, tmp_path):
     for lens in ({}, None):
         arguments = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": rows}
         run = Workload(tmp_path / str(lens), "gpt2", kind, steps=13, rate=1e-4, lens=lens)
-        run.arguments = arguments | {"activation_checkpointing": True}
+        run.arguments = arguments | {CHECKPOINTING: True}
         loud_at(run, 11)
         trainer = run.train()
         timeless = [
@@ -127,7 +128,7 @@ def test_a_replay_changes_nothing(kind, rows, tmp_path):
 
 def test_a_step_that_cannot_be_replayed_is_placed_by_its_gradients(faulty, tmp_path):
     options = {"use_reentrant": True}
-    arguments = {"activation_checkpointing": True, "activation_checkpointing_kwargs": options}
+    arguments = {CHECKPOINTING: True, f"{CHECKPOINTING}_kwargs": options}
     faulty("root_of_zero_in_backward", steps=STEPS, arguments=arguments).train()
     assert "could not be replayed" in reasons(only_run(tmp_path))["incidents"]
     (finding,) = reviewed(tmp_path).findings

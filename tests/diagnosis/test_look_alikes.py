@@ -132,7 +132,7 @@ def test_a_reward_models_identical_pairs_are_stuck_too(tmp_path):
     assert [finding.rule for finding in alarms(reviewed(tmp_path))] == ["dpo-stuck"]
 
 
-@pytest.mark.parametrize("kind", ["seq2seq", "kto", "reward", "distillation"])
+@pytest.mark.parametrize("kind", ["kto", "reward", "distillation"])
 def test_the_trainers_own_accumulation_is_right(kind, tmp_path):
     monitor = trl_lens.TrainingMonitor(save_path=tmp_path / "run", **QUICK)
     trainer = tiny_trainer(kind, tmp_path, callbacks=[monitor], gradient_accumulation_steps=2)
@@ -149,3 +149,12 @@ def test_an_adapter_whose_first_updates_are_skipped(tmp_path):
     in_fp16(model, lambda batch: model(**batch).loss, [batch] * 14, tmp_path, scale=2.0**24)
     assert len(only_run(tmp_path).table("incidents")) >= 5
     assert reviewed(tmp_path).findings == []
+
+
+@pytest.mark.parametrize(("scaled", "rules"), [(True, ["accumulation-scaling"]), (False, [])])
+def test_t5s_loss_is_a_mean_whatever_the_trainer_takes_it_for(scaled, rules, tmp_path):
+    monitor = trl_lens.TrainingMonitor(save_path=tmp_path / "run", **QUICK)
+    trainer = tiny_trainer("seq2seq", tmp_path, callbacks=[monitor], gradient_accumulation_steps=2)
+    trainer.model_accepts_loss_kwargs = scaled
+    trainer.train()
+    assert [finding.rule for finding in alarms(reviewed(tmp_path / "run"))] == rules

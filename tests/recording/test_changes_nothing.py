@@ -6,6 +6,7 @@ from tests.support.models import tiny_model
 from tests.support.recording import failures, fingerprint, only_run
 from tests.support.trainers import KINDS, tiny_trainer
 from trl_lens import TrainingMonitor
+from trl_lens.trainers.recipes import CHECKPOINTING
 
 TIMINGS = ("runtime", "per_second", "time")
 DROPOUT_ON = {"dpo", "kto", "reward"}  # These switch it off unless told.
@@ -40,7 +41,7 @@ def assert_unchanged(kind, folder, **arguments):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_full_training_with_accumulation_and_checkpointing(kind, tmp_path):
-    assert_unchanged(kind, tmp_path, gradient_accumulation_steps=2, activation_checkpointing=True)
+    assert_unchanged(kind, tmp_path, gradient_accumulation_steps=2, **{CHECKPOINTING: True})
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -98,5 +99,5 @@ def test_reference_generation_and_recompute_passes_are_not_counted(tmp_path):
         return only_run(folder).table("residuals").query("step == 4")["write_ratio"].tolist()
 
     busy = residuals(tmp_path / "a", eval_strategy="steps", eval_steps=1)
-    quiet = residuals(tmp_path / "b", precompute_ref_log_probs=True, activation_checkpointing=False)
+    quiet = residuals(tmp_path / "b", precompute_ref_log_probs=True, **{CHECKPOINTING: False})
     assert busy == pytest.approx(quiet, rel=1e-3)

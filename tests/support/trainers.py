@@ -2,6 +2,7 @@
 
 import datasets
 import peft
+import pytest
 import torch
 import transformers as tf
 import trl
@@ -64,8 +65,8 @@ KINDS = {
     "grpo": (trl.GRPOTrainer, trl.GRPOConfig, _GENERATING, _prompts),
     "rloo": (trl.RLOOTrainer, trl.RLOOConfig, _GENERATING, _prompts),
     "distillation": (
-        trl.DistillationTrainer,
-        trl.DistillationConfig,
+        getattr(trl, "DistillationTrainer", None),
+        getattr(trl, "DistillationConfig", None),
         {"max_completion_length": 6},
         _prompts,
     ),
@@ -77,6 +78,8 @@ def tiny_trainer(
 ):
     """A trainer of `kind` for a few steps. `arguments` go to its config; `base` is a subclass."""
     trainer_class, config_class, own, data = KINDS[kind]
+    if trainer_class is None:
+        pytest.skip(f"This TRL has no trainer for {kind}.")
     family = family or ("t5" if kind == "seq2seq" else "gpt2")
     if model is None and kind == "reward":
         model = tiny_model(family, auto_class=tf.AutoModelForSequenceClassification, num_labels=1)

@@ -61,7 +61,7 @@ def test_every_chart_of_a_run_is_a_bounded_panel_in_one_row(log):
     expected = {
         f"lens/{name}_vision" if name == "gradients/tower" else f"lens/{name}"
         for name in CHARTS
-        if not name.startswith(("compare/", "scalars/"))
+        if not name.startswith(("compare/", "scalars/", "sweep/"))
     }
     expected |= {"lens/surface/3d_random", "lens/residuals/write_ratio_map_mlp"}
     assert expected <= set(log.figures())

@@ -1,5 +1,7 @@
 """What a training loop tells the recorder before its first step."""
 
+import socket
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +12,11 @@ from torch.optim import Optimizer
 from trl_lens.ranks.shards import Storage
 from trl_lens.runs.codec import Start
 from trl_lens.settings import Settings
+
+
+def default_folder() -> Path:
+    """As TensorBoard's writers name a run."""
+    return Path("runs", f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}")
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import uuid
 from pathlib import Path
 
 from transformers import Trainer, TrainerState, TrainingArguments
-from transformers.integrations.integration_utils import TensorBoardCallback, default_logdir
+from transformers.integrations.integration_utils import TensorBoardCallback
 
-from trl_lens.recorder.setup import Setup
+from trl_lens.recorder.setup import Setup, default_folder
 from trl_lens.runs.codec import Start
 from trl_lens.settings import Settings
 from trl_lens.trainers import scale_out
@@ -18,7 +18,7 @@ _STATE_KEY = "trl_lens"
 
 def setup_of(trainer: Trainer, settings: Settings) -> Setup:
     tensorboard_folder = _tensorboard_folder(trainer)
-    folder = settings.save_path or tensorboard_folder or _default_folder(trainer)
+    folder = settings.save_path or tensorboard_folder or _usual_folder(trainer)
     return Setup(
         model=trainer.model,
         optimizer=scale_out.bare(trainer.optimizer),
@@ -48,12 +48,13 @@ def _tensorboard_folder(trainer: Trainer) -> Path | None:
     return None
 
 
-def _default_folder(trainer: Trainer) -> Path:
+def _usual_folder(trainer: Trainer) -> Path:
     """Where the Trainer's TensorBoard run would be."""
-    chosen = os.environ.get("TENSORBOARD_LOGGING_DIR", "")
+    # transformers 4 has an argument for it.
+    chosen = getattr(trainer.args, "logging_dir", "") or os.environ.get("TENSORBOARD_LOGGING_DIR")
     if chosen and "://" not in chosen:
         return Path(chosen).expanduser().absolute()
-    return Path(trainer.args.output_dir, default_logdir()).absolute()
+    return Path(trainer.args.output_dir, default_folder()).absolute()
 
 
 def _start(trainer: Trainer) -> Start:

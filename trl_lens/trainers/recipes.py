@@ -7,7 +7,14 @@ import datasets
 import torch
 import trl
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
+
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(TrainingArguments, name)
+)
+"""The argument's name in the installed transformers."""
 
 
 def trainer_for(

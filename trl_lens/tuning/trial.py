@@ -28,9 +28,10 @@ def train_trial(
     monitor._settings = monitor._settings.model_copy(update={"save_path": folder})
     callbacks = trainer.callback_handler.callbacks
     callbacks[:] = [*(c for c in callbacks if not isinstance(c, TrainingMonitor)), monitor]
-    for callback in callbacks:
-        if isinstance(callback, TensorBoardCallback):
-            callback.logging_dir = str(folder)
+    # Which of them holds TensorBoard's folder depends on the release of transformers.
+    for holder in (trainer.args, *(c for c in callbacks if isinstance(c, TensorBoardCallback))):
+        if hasattr(holder, "logging_dir"):
+            holder.logging_dir = str(folder)
     # Or one trial's checkpoints would replace another's.
     trainer.args.output_dir = str(Path(trainer.args.output_dir, folder.name))
     trainer.train()

@@ -62,7 +62,7 @@ def too_little_data(site: Site) -> None:
     site.run.rows = site.run.rows[:8] + site.run.rows[-HELD_OUT_ROWS:]
 
 
-def _two_terms(site: Site, weight: float, shift: int) -> None:
+def _two_terms(weight: float, shift: int) -> dict[str, Any]:
     def loss_of(model: Any, batch: Any) -> dict[str, Any]:
         outputs = model(**batch)
         other = torch.nn.functional.cross_entropy(
@@ -70,17 +70,17 @@ def _two_terms(site: Site, weight: float, shift: int) -> None:
         )
         return {"next_token": outputs.loss, "other": weight * other}
 
-    site.run.methods["loss_of"] = loss_of
+    return {"loss_of": loss_of}
 
 
-@fault("objective-conflict", kind="loop")
+@fault("objective-conflict", kind="loop", methods=_two_terms(0.3, 2))
 def term_with_the_wrong_sign(site: Site) -> None:
-    _two_terms(site, -0.9, 1)
+    site.run.methods = _two_terms(-0.9, 1)
 
 
 @fault("objective-conflict", kind="loop")
 def term_swamps_the_task(site: Site) -> None:
-    _two_terms(site, 500, 2)
+    site.run.methods = _two_terms(500, 2)
 
 
 @fault("expert-collapse", onset=LATER, place="block")

@@ -8,9 +8,10 @@ import transformers
 
 from benchmarks.diagnosis.faults.fault import LATER, Site, fault
 from benchmarks.diagnosis.workload import with_adapter
+from trl_lens.trainers.recipes import CHECKPOINTING
 
 
-@fault("no-gradient", kind="sft", lora=True, arguments={"activation_checkpointing": True})
+@fault("no-gradient", kind="sft", lora=True, arguments={CHECKPOINTING: True})
 def adapter_reloaded_frozen(site: Site) -> None:
     run = site.run
     run.model.save_pretrained(run.folder / "adapter")

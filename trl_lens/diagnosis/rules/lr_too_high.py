@@ -13,8 +13,8 @@ from trl_lens.schema.tables import OPTIMIZER, POLICY, PREFERENCES, RATE_PROBE, S
 _SHARE_OF_A_WEIGHT = 0.8
 # Several steps running, since batches differ. In nats as well, since a small loss doubles easily.
 _STEPS, _RISE, _RISE_IN_NATS = 4, 1.3, 1.0
-# At this factor two steps will do: there may be no third before it overflows.
-_SOARING = 10.0
+# At these factors two steps will do: there may be no third before it overflows.
+_SOARING = (1.5, 50.0)
 # A loss that rises while the weights hardly move is the data's doing.
 _LEAST_UPDATE_RATIO = 1e-3
 # What ten more steps the same way would add to the loss, as a share of the first loss. At the best
@@ -55,7 +55,7 @@ def _rises(history: History) -> Finding | None:
     # The second batch may be harder, but not by this much.
     start = float(np.clip(second, first, 2 * abs(first)))
     above = losses > max(_RISE * start, start + _RISE_IN_NATS)
-    soaring = np.isfinite(losses[-1]) and (losses[-2:] > _SOARING * max(start, 1)).all()
+    soaring = np.isfinite(losses[-1]) and (losses[-2:] / max(start, 1) > _SOARING).all()
     if not (soaring or above[-_STEPS:].all()):
         return None
     if history.has(OPTIMIZER):
@@ -63,7 +63,8 @@ def _rises(history: History) -> Finding | None:
         if (ratios < _LEAST_UPDATE_RATIO).all():
             return None
     evidence = f"The loss began at {start:.3g} and has risen to {losses[-1]:.3g}."
-    return _finding(history, Severity.WARNING, onset(steps, above), evidence, 0.1)
+    severity = Severity.CRITICAL if soaring else Severity.WARNING
+    return _finding(history, severity, onset(steps, above), evidence, 0.1)
 
 
 def _overshoots(history: History) -> Finding | None:

@@ -24,8 +24,8 @@ def judge(history: History) -> Finding | None:
     if losses[-_EVALUATIONS:].min() - best.loss <= least_rise:
         return None
     training = history.curves["loss"].points()
-    split = int(np.searchsorted(training.steps, best.step, side="right"))
-    then, now = training.values[:split][-5:], training.values[split:][-5:]
+    split, end = np.searchsorted(training.steps, [best.step, steps[-1]], side="right")
+    then, now = training.values[:split][-5:], training.values[split:end][-5:]
     # A restart of the schedule lifts both losses.
     if not (len(then) and len(now) and now.mean() < (1 - _RISE) * then.mean()):
         return None

@@ -53,7 +53,7 @@ class Incidents(Probe):
         self._norms: deque[float] = deque(subject.earlier_norms, maxlen=PAST_STEPS)
         self._paces: dict[tuple[bool, bool], _Pace] = defaultdict(_Pace)
         self._row: dict[str, Any] = {}
-        self._poisoned = False
+        self._poisoned = self._has_stepped = False
         self._hooks = Hooks()
 
     def before_step(self, step: Step) -> None:
@@ -74,6 +74,8 @@ class Incidents(Probe):
         if self._row["kind"] == "non-finite" and (broken := self._first_broken()):
             self._row |= {"phase": "update", "module": broken.rpartition(".")[0]}
             return
+        self._has_stepped = False
+        self._hooks.before_update(self.subject.optimizer, self._note_step)
         can_withhold = not self.weights.census.storage.opaque
         if not has_norm and self.subject.settings.stop_on_critical and can_withhold:
             self._hooks.before_update(self.subject.optimizer, self._withhold)
@@ -91,8 +93,9 @@ class Incidents(Probe):
         if row.get("kind") == "non-finite":
             with self.weights.ranks.together("an incident's outcome"):
                 self._poisoned = bool(self._first_broken())
-            overflowed = step.backward.loss_scale != 1 and not math.isfinite(self._norms[-1])
-            unharmed = "skipped" if overflowed else "survived"
+            # A fused optimiser is called even for a step that it is told to skip.
+            may_skip = step.backward.loss_scale != 1 or not self._has_stepped
+            unharmed = "skipped" if may_skip and not math.isfinite(self._norms[-1]) else "survived"
             row.setdefault("outcome", "poisoned" if self._poisoned else unharmed)
         if row:
             step.emit(INCIDENTS.at(step.number, **row))
@@ -105,6 +108,9 @@ class Incidents(Probe):
         own = weights.rows[~norms(weights.values()).isfinite().cpu().numpy()].tolist()
         rows = [row for each in weights.ranks.gather(own[:1], "broken weights") for row in each]
         return weights.names[min(rows)] if rows else ""
+
+    def _note_step(self, *_: object) -> None:
+        self._has_stepped = True
 
     def _withhold(self, optimizer: Optimizer, *_: object) -> None:
         """The run is about to be stopped, so leave it the weights that were still good."""

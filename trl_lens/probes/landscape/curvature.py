@@ -98,4 +98,5 @@ def shape_of(slope: Slope, top: float, bottom: float) -> str:
 
 def _both_ends_settled(top: float, bottom: float, top_error: float, bottom_error: float) -> bool:
     scale = max(abs(top), abs(bottom))
-    return top_error <= 0.01 * scale and bottom_error <= max(0.05 * abs(bottom), 0.002 * scale)
+    # The bottom end is crowded, and a looser bound would accept one of its neighbours.
+    return top_error <= 0.01 * scale and bottom_error <= max(0.01 * abs(bottom), 0.001 * scale)
