@@ -61,7 +61,7 @@ _TINY = {
     "dpo": _options("dpo", 1e-4, 60, primed=True, real=True),
     "dpo-lora": _options("dpo", 5e-4, 40, lora=True, primed=True, gradient_accumulation_steps=2),
     "kto": _options("kto", 1e-4, 40, primed=True, warmup_steps=5),
-    "reward": _options("reward", 1e-3, 60, primed=True, real=True),
+    "reward": _options("reward", 1e-3, 60, primed=True),
     "reward-lora": _options("reward", 2e-3, 60, lora=True, primed=True),
     "grpo": _options("grpo", 2e-3, per_device_train_batch_size=16),
     "grpo-kl": _options("grpo", 5e-4, 60, primed=True, beta=0.04, per_device_train_batch_size=16),

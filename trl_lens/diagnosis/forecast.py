@@ -15,8 +15,10 @@ _POWERS = np.linspace(-1.5, 0.8, 10)
 # These were set on the benchmark's tuning runs. As the rate decays, the noise that it keeps up dies
 # down, which gains this share of the loss beyond the curve.
 _GAIN_FROM_COOLING = 0.02
+# A floor shows only once it is near, so a change is damped toward this share of the level.
+_MOST_CHANGE = 0.6
 # The parts of the interval's half-width, for 80% of those runs to be covered.
-_PER_CHANGE, _PER_SPREAD, _PER_NOISE, _PER_LEVEL = 0.3, 0.5, 1.3, 0.03
+_PER_CHANGE, _PER_SPREAD, _PER_NOISE, _PER_LEVEL = 0.3, 1.0, 2.3, 0.03
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def extrapolate(points: Points, final_travel: float, cooling: float) -> Estimate
         _PER_NOISE * noise,
         _PER_LEVEL * level,
     )
-    end -= _GAIN_FROM_COOLING * cooling * level
+    most = _MOST_CHANGE * level + 1e-30
+    end = now + most * np.tanh((end - now) / most) - _GAIN_FROM_COOLING * cooling * level
     figures = end + np.linalg.norm(parts) * np.array([0, -1, 1])
     return Estimate(*(np.exp(figures) if is_positive else figures).tolist())
 

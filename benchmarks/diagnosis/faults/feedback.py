@@ -22,7 +22,7 @@ def grader_goes_down(site: Site) -> None:
     site.run.parts["reward_funcs"] = graded
 
 
-@fault("rl-no-signal", kind="grpo")
+@fault("rl-no-signal", kind="grpo", steps=14)
 def truncated_completions_masked(site: Site) -> None:
     site.run.arguments["mask_truncated_completions"] = True
     site.run.arguments["generation_kwargs"] = {"min_new_tokens": 5}

@@ -1,6 +1,7 @@
 """Restarts, leaks, slowdowns and crashes."""
 
 import dataclasses
+import mmap
 import time
 from pathlib import Path
 
@@ -54,7 +55,12 @@ def fresh_adapter_over_the_loaded_one(site: Site) -> Path:
 @fault("memory-growth", kind="loop", steps=62)
 def tensors_kept(site: Site) -> None:
     kept: list[torch.Tensor] = []
-    site.run.each_step.append(lambda: kept.append(torch.ones(2**21)))
+
+    def keep() -> None:
+        # In new pages: the allocator would hide the leak in what earlier runs have freed.
+        kept.append(torch.frombuffer(mmap.mmap(-1, 2**23), dtype=torch.uint8).fill_(1))
+
+    site.run.each_step.append(keep)
 
 
 @fault("throughput-drop", onset=LATER)

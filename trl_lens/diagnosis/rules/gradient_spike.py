@@ -11,6 +11,9 @@ from trl_lens.schema.tables import INCIDENTS, STEPS
 
 # It is a spike once it has come down again. More steps than this are an explosion.
 _LOOK_BACK = 6
+# Real text has a hard batch now and then. Below both factors, of the norm and of the loss, a spike
+# is only a remark.
+_GRAVE_NORM, _GRAVE_LOSS = 15.0, 1.3
 
 
 def judge(history: History) -> Finding | None:
@@ -29,8 +32,10 @@ def judge(history: History) -> Finding | None:
         if not min(norms[index + 1 :]) < np.sqrt(norm * usual):
             continue
         incident = next((row for row in history.rows(INCIDENTS) if row["step"] == step), {})
+        loss_steps, losses = history.series(STEPS, "loss")
+        jumped = (losses[loss_steps == step] > _GRAVE_LOSS * np.median(np.abs(losses[-20:]))).any()
         return Finding(
-            Severity.WARNING,
+            Severity.WARNING if jumped or norm > _GRAVE_NORM * usual else Severity.INFO,
             step,
             f"One step's gradient was {norm / usual:.0f} times the usual.",
             f"Its norm was {norm:.3g}, against about {usual:.3g}." + which_batch(incident),

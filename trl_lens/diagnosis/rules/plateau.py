@@ -4,9 +4,11 @@ from trl_lens.diagnosis.course import course_of
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.rules.overfitting import best_so_far
-from trl_lens.schema.tables import PREFERENCES
+from trl_lens.schema.tables import POLICY, PREFERENCES
 
 _LEAST_STEPS = 50
+# A policy's reward often idles this long before it takes off.
+_LEAST_POLICY_STEPS = 200
 # A long run may idle for a while before it takes off.
 _SHARE_OF_RUN = 0.25
 # One that has gained more and then levels off has converged, as far as its loss can tell.
@@ -17,7 +19,8 @@ def judge(history: History) -> Finding | None:
     course = course_of(history)
     if history.has_gone_on_from_a_checkpoint:
         raise NotCheckedError("The run began before this start: trl-lens diagnose sees all of it.")
-    needed = max(_LEAST_STEPS, _SHARE_OF_RUN * (history.number("max_steps") or 0))
+    least = _LEAST_POLICY_STEPS if history.has(POLICY) else _LEAST_STEPS
+    needed = max(least, _SHARE_OF_RUN * (history.number("max_steps") or 0))
     if history.step < needed:
         raise NotCheckedError(f"It needs {needed:.0f} steps.")
     late = course.late
