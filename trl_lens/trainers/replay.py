@@ -1,9 +1,11 @@
 """Runs a trainer's own `compute_loss` again, and leaves the trainer as it was."""
 
 import copy
+import inspect
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -77,10 +79,15 @@ def _say_nothing(*_: object, **__: object) -> None:
 
 def _reference_once(trainer: Trainer, batch: Mapping[str, Any]) -> dict[str, Any]:
     """DPO's reference is the same at every point, and half of each evaluation's cost."""
-    if not hasattr(trainer, "loss_types") or getattr(trainer, "precompute_ref_logps", True):
+    compute = getattr(trainer, "compute_ref_log_probs", None)
+    is_dpo = hasattr(trainer, "loss_types")
+    if not (compute and is_dpo) or getattr(trainer, "precompute_ref_logps", True):
         return {}
-    reference = trainer.model if trainer.ref_model is None else trainer.ref_model
-    chosen, rejected = trainer.compute_ref_log_probs(reference, batch)
+    if "model" in inspect.signature(compute).parameters:
+        compute = partial(
+            compute, trainer.model if trainer.ref_model is None else trainer.ref_model
+        )
+    chosen, rejected = compute(batch)
     trainer.precompute_ref_logps = True  # Until the bookkeeping is put back.
     return {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
 

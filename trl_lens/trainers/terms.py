@@ -67,7 +67,7 @@ def _own_terms(trainer: Trainer, batch: Mapping[str, Any]) -> dict[str, _Term]:
 
 def _router_coefficient(trainer: Trainer) -> float:
     """The weight of a mixture's load-balancing loss, or 0."""
-    if hasattr(trainer, "aux_loss_enabled"):
+    if hasattr(trainer, "router_aux_loss_coef"):
         return float(trainer.router_aux_loss_coef) if trainer.aux_loss_enabled else 0.0
     config = getattr(trainer.model, "config", None)
     in_loss = getattr(config, "output_router_logits", False)

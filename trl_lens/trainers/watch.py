@@ -43,9 +43,8 @@ class TrainerWatch:
         self._tokens: list[dict[str, Tensor]] = []
         self._engine = engine_in(trainer.model_wrapped)
         self._patches = ExitStack()
-        # transformers 4 has no method around an epoch, and most of its time is in this one.
-        outermost = "_run_epoch" if hasattr(trainer, "_run_epoch") else "training_step"
-        self._wrap(trainer, outermost, self._passing_errors_on)
+        for target, name in _parts_of_an_epoch(trainer):
+            self._wrap(target, name, self._passing_errors_on)
         self._wrap(trainer, "training_step", self._training_step)
         self._wrap(trainer, "compute_loss", self._compute_loss)
         self._wrap(trainer, "compute_loss", self._held.hold)
@@ -148,3 +147,11 @@ class TrainerWatch:
         if not self._in_training_step:
             self._on_gradients()
         return original(*arguments, **keywords)
+
+
+def _parts_of_an_epoch(trainer: Trainer) -> list[tuple[object, str]]:
+    """Where an error can come from. Older releases have no one method around it all."""
+    if hasattr(trainer, "_run_epoch"):
+        return [(trainer, "_run_epoch")]
+    own = ("get_batch_samples", "training_step", "_maybe_log_save_evaluate")
+    return [(trainer.callback_handler, "call_event"), *((trainer, name) for name in own)]
