@@ -26,7 +26,7 @@ from trl_lens.runs.codec import Decoder, Encoder, Start
 from trl_lens.runs.logdir import Logdir
 from trl_lens.runs.recording import Recording
 from trl_lens.schema.frames import MISSING, Frame, is_missing
-from trl_lens.schema.tables import GRADIENTS, NOT_MEASURED, STEPS, TABLES
+from trl_lens.schema.tables import GRADIENTS, HEADS, MACHINE, NOT_MEASURED, STEPS, TABLES
 from trl_lens.sinks.events import EventSink
 
 
@@ -169,14 +169,14 @@ def test_what_is_past_a_limit_is_skipped_without_being_loaded(tmp_path):
 
 @given(st.lists(st.tuples(st.integers(0, 999), st.binary(max_size=3)), min_size=1, max_size=4))
 def test_a_changed_chunk_is_refused_or_makes_a_table(changes):
-    frame = GRADIENTS.at(7, parameter=["a", "b"], grad_norm=np.ones(2, np.float32))
-    data = bytearray(Encoder(Start("run", 1)).encode([frame, STEPS.at(7, loss=1.0)]))
+    frames = [HEADS.at(7, block="a", head=[0, 1], entropy=1.0), MACHINE.at(7, tokens=[3, MISSING])]
+    data = bytearray(Encoder(Start("run", 1)).encode(frames))
     for place, replacement in changes:
         data[place % len(data) : place % len(data) + 1] = replacement
     recording = Recording()
     with suppress(codec.UnreadableChunkError):
         recording.add(*Decoder().decode(bytes(data)))
-    assert len(trl_lens.Run(recording).table("gradients")) <= 4
+    assert all(len(trl_lens.Run(recording).table(frame.table)) <= 4 for frame in frames)
 
 
 def test_a_newer_format_says_to_upgrade(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Frames to protobuf chunks and back."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from trl_lens.schema import lens_pb2
 from trl_lens.schema.frames import Frame, Labels, merged
+from trl_lens.schema.table import Kind
 from trl_lens.schema.tables import TABLES
 
 FORMAT = 1
@@ -17,6 +19,7 @@ MOST_ROWS = 1 << 26
 
 # Labels are sent again after this many chunks, which bounds what one damaged chunk can cost.
 _CHUNKS_BETWEEN_LABELS = 200
+_INDEX = re.compile(r"[0-9]{0,18}")
 
 
 class UnreadableChunkError(ValueError):
@@ -124,4 +127,7 @@ class Decoder:
 def _fits_its_table(table: str, labels: Labels, values: Mapping[str, object]) -> bool:
     """Tables and columns that a later release has added do no harm."""
     columns = TABLES[table].columns if table in TABLES else {}
-    return not any(name in (values if kind.is_label else labels) for name, kind in columns.items())
+    indices = (labels.get(name, ()) for name, kind in columns.items() if kind is Kind.INDEX)
+    return not any(
+        name in (values if kind.is_label else labels) for name, kind in columns.items()
+    ) and all(_INDEX.fullmatch(entry) for column in indices for entry in set(column))

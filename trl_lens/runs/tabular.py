@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from trl_lens.schema.frames import Frame, is_missing
+from trl_lens.schema.frames import MISSING, Frame, is_missing
 from trl_lens.schema.table import Kind, Table
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
@@ -71,7 +71,10 @@ def _as_text(cell: object) -> object:
 
 def _cells(frame: Frame, name: str, kind: Kind) -> NDArray[Any]:
     if not kind.is_label:
-        return frame.column(name).ravel()
+        cells = frame.column(name).ravel()
+        return (
+            cells if kind is Kind.NUMBER else np.where(abs(cells) < 2**53, cells.round(), MISSING)
+        )
     entries = [entry or None for entry in frame.labels.get(name, ("",) * frame.rows)]
     return np.tile(np.array(entries, dtype=object), len(frame.steps))
 
