@@ -4,6 +4,7 @@ python -m benchmarks.footprint
 """
 
 import gc
+import resource
 import tempfile
 import time
 from collections import Counter
@@ -97,22 +98,24 @@ def waits_by_step(folder: Path, steps: int) -> dict[int, int]:
     return {step: count for step, count in counts.items() if step % 10 and step > 1}
 
 
-def resident_mib(folder: Path) -> Iterator[tuple[int, float]]:
+def resident_mib(folder: Path) -> Iterator[tuple[int, float, float]]:
+    """After some steps: the memory now, and its peak so far, as Linux counts it."""
     for step in training(folder, 2, 2, LONG_RUN[-1]):
         if step in LONG_RUN:
             gc.collect()
-            yield step, psutil.Process().memory_info().rss / 2**20
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            yield step, psutil.Process().memory_info().rss / 2**20, peak / 2**10
 
 
 def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
+        for step, mib, peak in resident_mib(Path(scratch, "long")):
+            print(f"Memory after step {step:,}: {mib:,.0f} MiB, at most {peak:,.0f}", flush=True)
         size = event_bytes(Path(scratch, "events"))
         print(f"Events for 32 blocks of 32 heads: {size:,.0f} bytes a step", flush=True)
         waits = Counter(waits_by_step(Path(scratch, "waits"), 1000).values())
         print(f"Unsampled steps, by their number of waits: {dict(waits)}", flush=True)
-        for step, mib in resident_mib(Path(scratch, "long")):
-            print(f"Resident memory after step {step:,}: {mib:,.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":

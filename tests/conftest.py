@@ -1,6 +1,8 @@
 import os
+from unittest import mock
 
 import hypothesis
+import pytest
 
 # Set before any host is imported. Nothing that a test does may leave this machine.
 os.environ.update(
@@ -16,3 +18,10 @@ os.environ.update(
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """Trainers pass their settings to Accelerate in variables, which would reach the next test."""
+    with mock.patch.dict(os.environ):
+        yield

@@ -13,7 +13,7 @@ import transformers
 from tokenizers import pre_tokenizers
 
 VOCABULARY = 160
-PAD, END, UNKNOWN = 0, 1, 2
+PAD, END = 0, 1
 
 _NAMES = ("ann", "bo", "cy", "dee", "eli", "fay", "gus", "hal", "ida", "jo", "kim", "lev")
 _THINGS = ("apples", "books", "coins", "eggs", "figs", "hats", "keys", "maps", "pens", "shells")
