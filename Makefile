@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet
 PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc -I. trl_lens/schema/lens.proto
 
-.PHONY: demo test check bundle proto browser
+.PHONY: demo test test-oldest check bundle proto browser
 
 demo: .venv/.installed
 	$(BIN)/trl-lens demo $(ARGS)
@@ -12,6 +12,12 @@ demo: .venv/.installed
 test: .venv/.developing frontend/node_modules browser
 	npm --prefix frontend test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-oldest: frontend/node_modules browser
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[all]' \
+		hypothesis pillow playwright pytest pytest-xdist
+	.venv/oldest/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 check: .venv/.developing frontend/node_modules
 	$(BIN)/ruff check .

@@ -4,6 +4,8 @@ from unittest import mock
 import hypothesis
 import pytest
 
+from tests.support.oldest import reason_to_skip
+
 # Set before any host is imported. Nothing that a test does may leave this machine.
 os.environ.update(
     WANDB_MODE="offline",
@@ -25,3 +27,9 @@ def _own_environment():
     """Trainers pass their settings to Accelerate in variables, which would reach the next test."""
     with mock.patch.dict(os.environ):
         yield
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if reason := reason_to_skip(item.nodeid):
+            item.add_marker(pytest.mark.skip(reason))

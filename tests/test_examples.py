@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import wandb
 
 import trl_lens
 from tests.support.models import tiny_model, tokenizer
@@ -26,7 +27,8 @@ def run_example(tmp_path, monkeypatch):
         assert not any(map(failures, runs.values()))
         return runs
 
-    return run
+    yield run
+    wandb.teardown()  # transformers 4 reports to every integration that is installed.
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import trl_lens
 from tests.support import reference
 from tests.support.models import CONFIGS, regression_batch, residual_stack, tiny_batch, tiny_model
 from tests.support.recording import failures, fingerprint, only_run, reasons, train
+from trl_lens.trainers.recipes import CHECKPOINTING
 
 ATTENDING = [family for family in CONFIGS if family != "resnet"]
 
@@ -62,7 +63,7 @@ def test_checkpointing_counts_each_pass_once(reentrant, tmp_path):
     model, batches = tiny_model("llama"), [tiny_batch("llama")]
     torch.manual_seed(5)
     expected = reference.residuals(copy.deepcopy(model), batches, loss_of)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    getattr(model, f"{CHECKPOINTING}_enable")({"use_reentrant": reentrant})
     run = one_step(model, batches, tmp_path)
     if reentrant:
         # The first pass has no graph inside a block, so gradients are seen only between blocks.

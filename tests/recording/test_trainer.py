@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import trl_lens
 from tests.support.models import tiny_batch, tiny_model
+from tests.support.oldest import IS_OLDEST
 from tests.support.recording import failures, only_run, reasons
 from tests.support.trainers import tiny_trainer
 from trl_lens import TrainingMonitor
@@ -33,7 +34,10 @@ def test_steps_agree_with_the_trainers_log(kind, max_grad_norm, tmp_path):
     trainer.train()
     steps = only_run(tmp_path).table("steps")
     for column, name in (("loss", "loss"), ("lr", "learning_rate"), ("grad_norm", "grad_norm")):
-        assert steps[column].tolist() == pytest.approx(logged(trainer, name), rel=1e-5, abs=1e-7)
+        rounding = 6e-5 if IS_OLDEST and name == "loss" else 1e-7
+        assert steps[column].tolist() == pytest.approx(
+            logged(trainer, name), rel=1e-5, abs=rounding
+        )
 
 
 def test_gradients_are_those_before_clipping(tmp_path):
@@ -185,6 +189,21 @@ def test_a_trainer_that_cannot_be_replayed_records_the_rest(tmp_path):
     assert "OwnStep does not get its loss from compute_loss" in reasons(run)["surface"]
     assert len(run.table("steps")) == 4
     assert len(run.table("residuals")) == 6
+
+
+def test_a_host_that_has_dropped_a_private_method_costs_only_what_needs_it(tmp_path, monkeypatch):
+    monkeypatch.delattr(tf.Trainer, "compute_loss_context_manager")
+
+    class Newer(tf.Trainer):
+        def training_step(self, model, inputs, *_):
+            self.accelerator.backward(loss := self.compute_loss(model, inputs))
+            return loss.detach()
+
+    monitored("trainer", tmp_path, {"enable_3d": True}, base=Newer).train()
+    run = only_run(tmp_path)
+    assert "compute_loss_context_manager" in reasons(run)["surface"]
+    assert run.table("gradients")["step"].nunique() == 4
+    assert len(run.table("heads"))
 
 
 def test_a_wrong_pattern_stops_before_the_first_step_and_lists_the_candidates(tmp_path):

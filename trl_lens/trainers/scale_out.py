@@ -30,7 +30,7 @@ def wrapping_of(model: nn.Module) -> Wrapping:
         if "DataParallel" in kinds
         else None,
         compiled=any(
-            hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+            hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None)
             for module in model.modules()
         ),
     )

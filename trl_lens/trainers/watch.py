@@ -28,12 +28,12 @@ class TrainerWatch:
         trainer: Trainer,
         probe_batch: Mapping[str, Any] | None,
         on_gradients: Callable[[], None],
-        on_error: Callable[[BaseException], None],
+        on_end: Callable[[BaseException | None], None],
     ) -> None:
         self._trainer = trainer
         self._probe_batch = None if probe_batch is None else trainer._prepare_input(probe_batch)
         self._follows_rollouts = probe_batch is None and is_policy_trainer(trainer)
-        self._on_gradients, self._on_error = on_gradients, on_error
+        self._on_gradients, self._on_end = on_gradients, on_end
         self._shifted = shifts_labels(trainer.model)
         self._policy = PolicyFigures(trainer)
         self._held = MicroBatches(trainer)
@@ -45,6 +45,7 @@ class TrainerWatch:
         self._patches = ExitStack()
         for target, name in _parts_of_an_epoch(trainer):
             self._wrap(target, name, self._passing_errors_on)
+        self._wrap(trainer, "_load_best_model", self._ending_first)
         self._wrap(trainer, "training_step", self._training_step)
         self._wrap(trainer, "compute_loss", self._compute_loss)
         self._wrap(trainer, "compute_loss", self._held.hold)
@@ -113,8 +114,13 @@ class TrainerWatch:
         try:
             return original(*arguments, **keywords)
         except BaseException as error:
-            self._on_error(error)
+            self._on_end(error)
             raise
+
+    def _ending_first(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Older releases replace the last weights before any callback hears of the end."""
+        self._on_end(None)
+        return original(*arguments, **keywords)
 
     def _training_step(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         self._in_training_step = True
