@@ -15,17 +15,17 @@ class Split:
 
 SPLITS = {
     "tuning": Split(
-        families=("llama", "gpt2"),
+        families=("llama", "gpt2", "qwen3", "gpt_neox", "phi3", "gemma2"),
         mixture="mixtral",
         first_seed=0,
         places=((1, 2), (2, 0)),
         pretrained=("distilbert/distilgpt2",),
     ),
     "held-out": Split(
-        families=("qwen3", "gpt_neox", "phi3", "gemma2"),
+        families=("qwen2", "gemma", "stablelm", "starcoder2"),
         mixture="qwen3_moe",
-        first_seed=100,
-        places=((2, 3), (0, 1), (1, 3), (2, 1), (0, 0)),
+        first_seed=200,
+        places=((0, 3), (1, 1), (2, 2), (1, 0), (0, 2)),
         pretrained=("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     ),
 }

@@ -18,7 +18,7 @@ _GAIN_FROM_COOLING = 0.02
 # A floor shows only once it is near, so a change is damped toward this share of the level.
 _MOST_CHANGE = 0.6
 # The parts of the interval's half-width, for 80% of those runs to be covered.
-_PER_CHANGE, _PER_SPREAD, _PER_NOISE, _PER_LEVEL = 0.3, 1.0, 2.3, 0.03
+_PER_CHANGE, _PER_SPREAD, _PER_NOISE, _PER_LEVEL = 0.45, 1.0, 4.0, 0.03
 
 
 @dataclass(frozen=True)

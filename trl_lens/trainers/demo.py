@@ -21,7 +21,8 @@ _SURFACES = 3
 def python_documentation() -> list[dict[str, Any]]:
     """Paragraphs of prose from the topics that `help()` shows, which every Python has."""
     paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
-    return [{"text": text} for text in dict.fromkeys(paragraphs) if len(text) > 4 * _TOKENS]
+    long = (text for text in dict.fromkeys(paragraphs) if len(text) > 4 * _TOKENS)
+    return [{"text": text[: 8 * _TOKENS]} for text in long]
 
 
 def fine_tune(name: str, examples: Sequence[dict[str, Any]], steps: int, folder: Path) -> None:

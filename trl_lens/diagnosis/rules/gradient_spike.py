@@ -7,7 +7,7 @@ from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.origins import origin_of_rise
 from trl_lens.diagnosis.spikes import is_spike, usual_norm
-from trl_lens.schema.tables import INCIDENTS, STEPS
+from trl_lens.schema.tables import INCIDENTS, POLICY, STEPS
 
 # It is a spike once it has come down again. More steps than this are an explosion.
 _LOOK_BACK = 6
@@ -34,8 +34,10 @@ def judge(history: History) -> Finding | None:
         incident = next((row for row in history.rows(INCIDENTS) if row["step"] == step), {})
         loss_steps, losses = history.series(STEPS, "loss")
         jumped = (losses[loss_steps == step] > _GRAVE_LOSS * np.median(np.abs(losses[-20:]))).any()
+        # A policy's loss is about 0 by construction, so any other value would be a jump.
+        is_grave = norm > _GRAVE_NORM * usual or (jumped and not history.has(POLICY))
         return Finding(
-            Severity.WARNING if jumped or norm > _GRAVE_NORM * usual else Severity.INFO,
+            Severity.WARNING if is_grave else Severity.INFO,
             step,
             f"One step's gradient was {norm / usual:.0f} times the usual.",
             f"Its norm was {norm:.3g}, against about {usual:.3g}." + which_batch(incident),

@@ -14,6 +14,8 @@ _STEPS_FROM_THE_START = 5
 _STEPS_LATER = 9
 _CHANCE = 1e-4
 _ALL = 0.99
+# Where completions are masked for their length, the odd one still ends in time.
+_MOSTLY, _RECENT_STEPS = 8, 10
 
 
 def judge(history: History) -> Finding | None:
@@ -32,12 +34,14 @@ def judge(history: History) -> Finding | None:
     if not history.has(MACHINE):
         return None
     steps, tokens = history.series(MACHINE, "supervised_tokens")
-    if since := _lasting(history, steps, tokens == 0):
+    blank = tokens[-_RECENT_STEPS:] == 0
+    mostly = int(steps[-len(blank) + blank.argmax()]) if blank.sum() >= _MOSTLY else None
+    if since := _lasting(history, steps, tokens == 0) or mostly:
         return Finding(
             Severity.WARNING,
             since,
-            "Every completion is masked, so no token enters the loss.",
-            f"0 completion tokens have been in the loss for {history.step - since + 1} steps.",
+            "Nearly every completion is masked, so no token enters the loss.",
+            f"{blank.sum()} of the last {len(blank)} steps had no completion token in the loss.",
             "Raise max_completion_length, or set mask_truncated_completions=False.",
         )
     return None
