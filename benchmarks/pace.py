@@ -36,7 +36,8 @@ def measure(name: str, method: str, arguments: argparse.Namespace) -> str:
         replays[len(times) + 1, torch.is_grad_enabled()] += 1
         return loss_of(model, batch)
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(arguments.logdir or scratch, f"{name}-{method}")
         # A short probe batch keeps the benchmark short, and changes no count of passes.
         probe_batch = next(batches(name, arguments.data, 1, 32))
         with trl_lens.Lens(
@@ -81,6 +82,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=31)
     parser.add_argument("--rows", type=int, default=4)
     parser.add_argument("--length", type=int, default=128)
+    parser.add_argument("--logdir", type=Path, help="Keep the runs here")
     parser.add_argument("--budget", type=float, default=0.05)
     arguments = parser.parse_args()
     torch.set_num_threads(1)

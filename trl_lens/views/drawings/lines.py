@@ -184,7 +184,8 @@ def _traces(series: Series, index: int) -> Iterator[Json]:
         "y": figures.numbers(envelope.mean[kept, 0]),
         "mode": figures.line_mode(len(steps)),
         "line": {"color": colour, "width": 1.75},
-        "marker": {"size": 4},
+        "marker": {"size": 4 if len(steps) > 2 else 8},
+        "cliponaxis": False,
         "hovertemplate": "step %{x}<br>%{y:.5~g}<extra>%{fullData.name}</extra>",
         "meta": {"role": "line", **tags},
     }
