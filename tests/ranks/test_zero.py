@@ -49,9 +49,10 @@ def train_plainly(saved, folder, rank, stage):
     return [deepspeed.utils.safe_get_full_fp32_param(p).detach() for p in model.parameters()]
 
 
-def train_with_trainer(folder, scratch, **arguments):
-    """On CPU, Accelerate gives each of DeepSpeed's ranks the same batches."""
-    tiny_trainer(
+def train_with_trainer(folder, scratch, copies=1, **arguments):
+    """On CPU, Accelerate gives each of DeepSpeed's ranks the same rows, so one process needs two
+    `copies` of them for the same global batch."""
+    trainer = tiny_trainer(
         "trainer",
         scratch,
         family="llama",
@@ -62,7 +63,10 @@ def train_with_trainer(folder, scratch, **arguments):
         optim="sgd",
         learning_rate=0.05,
         **arguments,
-    ).train()
+    )
+    collate = trainer.data_collator
+    trainer.data_collator = lambda rows: collate(rows * copies)
+    trainer.train()
 
 
 def jobs(folder, rank):
@@ -82,7 +86,7 @@ def jobs(folder, rank):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero")
     run_job(model_of(saved_model(folder)), folder / "plain", enable_3d=False)
-    train_with_trainer(folder / "trainer", folder)
+    train_with_trainer(folder / "trainer", folder, copies=2)
     launch("tests.ranks.test_zero", folder, 2, engines_environment())
     return folder
 

@@ -33,7 +33,7 @@ class Surface:
             return None
         known = plane.loss[np.isfinite(plane.loss)]
         low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 1.0)
-        levels = _levels(low, high)
+        levels = contour_levels(low, high)
         ground = {
             "name": "loss",
             "x": numbers(plane.x),
@@ -89,8 +89,8 @@ class AlongPath:
         return Figure(data, figures.layout(x | {"fixedrange": True}, y, legend=True))
 
 
-def _levels(low: float, high: float) -> Json:
-    """Contours at round numbers."""
+def contour_levels(low: float, high: float) -> Json:
+    """Round numbers. The levels that plotly would choose are lost when it redraws."""
     size = float(f"{(high - low) / _LEVELS:.0e}") or 1.0
     return {"start": low // size * size, "end": high, "size": size}
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from trl_lens.schema import tables
 from trl_lens.views import figures
-from trl_lens.views.drawings.surfaces import CAMERA
+from trl_lens.views.drawings.surfaces import CAMERA, contour_levels
 from trl_lens.views.figures import Json, numbers, text
 from trl_lens.views.heatmaps import colour_bar
 from trl_lens.views.scene import Scene
@@ -91,7 +91,8 @@ def result_surface(sweep: Sweep, scene: Scene, *, flat: bool) -> Figure | None:
         {"type": "contour" if flat else "surface", "name": text(sweep.metric), "hoverinfo": "skip"}
         | {"x": numbers(_GRID), "y": numbers(_GRID), "z": numbers(heights.reshape(len(_GRID), -1))}
         | {"colorscale": "Viridis", "colorbar": colour_bar(text(sweep.metric))}
-        | {"meta": Meta(role="map"), **({} if flat else {"opacity": 0.9})}
+        | {"meta": Meta(role="map")}
+        | ({"contours": contour_levels(heights.min(), heights.max())} if flat else {"opacity": 0.9})
     ]
     for kind, own in _by_kind(sweep, known).items():
         marker = {"color": _look(sweep, own[0])[1]["color"], "size": 10 if flat else 5}
