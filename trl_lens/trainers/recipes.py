@@ -15,6 +15,7 @@ CHECKPOINTING = next(
     if hasattr(TrainingArguments, name)
 )
 """The argument's name in the installed transformers."""
+NO_CHECKPOINTING: dict[str, Any] = {CHECKPOINTING: False}
 
 
 def trainer_for(
