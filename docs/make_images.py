@@ -1,6 +1,7 @@
 """Takes the pictures in docs/images from real runs.
 
 python -m docs.make_images RUNS --run NAME
+python -m docs.make_images runs/search sweep --run trial-000
 """
 
 import io
@@ -23,12 +24,14 @@ PICTURES: dict[str, tuple[Literal["light", "dark"], int, str]] = {
     "gradients": ("dark", 900, "lens.step=20"),
     "heads": ("light", 860, "lens.choices=" + quote('{"block":"transformer.h.2","head":"11"}')),
     "compare": ("light", 860, "lens.smoothing=70"),
+    "sweep": ("light", 1000, ""),
 }
 
 
 def main(
     logdir: Annotated[Path, typer.Argument(help="A folder with two runs or more.")],
     run: Annotated[str, typer.Option(help="The run in focus: a fine-tune of distilgpt2.")],
+    views: Annotated[list[str] | None, typer.Argument(help="By default, all but sweep.")] = None,
 ) -> None:
     IMAGES.mkdir(exist_ok=True)
     with (
@@ -36,7 +39,8 @@ def main(
         sync_playwright() as playwright,
         chromium(playwright) as browser,
     ):
-        for view, (theme, height, state) in PICTURES.items():
+        for view in views or PICTURES.keys() - {"sweep"}:
+            theme, height, state = PICTURES[view]
             page = browser.new_page(
                 viewport={"width": 1400, "height": height},
                 color_scheme=theme,
