@@ -12,7 +12,7 @@ import transformers
 from tqdm.auto import tqdm
 
 from trl_lens.trainers.monitor import TrainingMonitor
-from trl_lens.trainers.recipes import NO_CHECKPOINTING, trainer_for
+from trl_lens.trainers.recipes import CHECKPOINTING, trainer_for
 
 _TOKENS = 64
 _SURFACES = 3
@@ -48,7 +48,7 @@ def fine_tune(name: str, examples: Sequence[dict[str, Any]], steps: int, folder:
             learning_rate=1e-3 if "chosen" not in examples[0] else 1e-4,
             logging_steps=5,
             save_strategy="no",
-            **NO_CHECKPOINTING,
+            **dict[str, Any]({CHECKPOINTING: False}),
         )
         trainer.remove_callback(transformers.ProgressCallback)
         trainer.add_callback(_Progress())

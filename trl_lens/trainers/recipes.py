@@ -15,7 +15,6 @@ CHECKPOINTING = next(
     if hasattr(TrainingArguments, name)
 )
 """The argument's name in the installed transformers."""
-NO_CHECKPOINTING: dict[str, Any] = {CHECKPOINTING: False}
 
 
 def trainer_for(
