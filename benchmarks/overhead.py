@@ -26,9 +26,9 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.tensorboard import SummaryWriter
 
 import trl_lens
+from benchmarks.device import DEVICE, ON_CPU
 from benchmarks.pretrained import LARGE_MODELS, METHODS, MODELS, Batch, batches, load, loss_of
 
-DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
 CYCLE, STEPS_AHEAD = 10, 80
 
 
@@ -66,7 +66,7 @@ class Side:
 
 def _clock() -> float:
     """On CPU, this process's own time on one thread, which other work disturbs less."""
-    if DEVICE.type == "cpu":
+    if ON_CPU:
         return time.process_time()
     torch.accelerator.synchronize()
     return time.perf_counter()

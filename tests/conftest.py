@@ -16,7 +16,10 @@ os.environ.update(
     TRL_EXPERIMENTAL_SILENCE="1",
     # The models are tiny, so threads only get in each other's way.
     OMP_NUM_THREADS="1",
+    CUBLAS_WORKSPACE_CONFIG=":4096:8",
 )
+
+ON_ACCELERATOR = os.environ.get("TEST_DEVICE", "cpu") != "cpu"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -29,7 +32,18 @@ def _own_environment():
         yield
 
 
+def pytest_configure():
+    """A GPU must be told to repeat itself, and to give convolutions all 32 bits."""
+    if ON_ACCELERATOR:
+        import torch
+
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.backends.cudnn.allow_tf32 = False
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if reason := reason_to_skip(item.nodeid):
             item.add_marker(pytest.mark.skip(reason))
+        elif ON_ACCELERATOR and item.path.parent.name == "ranks":
+            item.add_marker(pytest.mark.skip("Several processes are tested on the CPU."))

@@ -28,7 +28,9 @@ def run_example(tmp_path, monkeypatch):
         return runs
 
     yield run
-    wandb.teardown()  # transformers 4 reports to every integration that is installed.
+    # transformers 4 reports to every integration that is installed.
+    wandb.finish()
+    wandb.teardown()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,9 @@ import peft
 import torch
 import transformers
 import trl
+from accelerate.utils import send_to_device
 
+from benchmarks.device import DEVICE, ON_CPU
 from benchmarks.diagnosis.corpus import END, PAD, VOCABULARY, problems, word_tokenizer
 from trl_lens import Lens, TrainingMonitor
 from trl_lens.anatomy.anatomy import Anatomy
@@ -98,6 +100,7 @@ class Workload:
             model = load(source, num_labels=1, dtype=torch.float32)
         else:
             model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        model.to(DEVICE)
         return (
             with_adapter(model, "SEQ_CLS" if self.kind == "reward" else None)
             if self.lora
@@ -144,7 +147,7 @@ class Workload:
             "logging_steps": 1,
             "save_strategy": "no",
             CHECKPOINTING: False,
-            "use_cpu": True,
+            "use_cpu": ON_CPU,
             "bf16": False,
             "disable_tqdm": True,
             "report_to": [],
@@ -191,9 +194,9 @@ class Workload:
         loader = torch.utils.data.DataLoader(rows, 8, collate_fn=collate)
         loss_of = partial(self.methods.get("loss_of", lambda m, batch: m(**batch).loss), model)
         with Lens(model, optimizer, **self._settings()) as lens:
-            for step, batch in enumerate(islice(cycle(loader), self.steps), start=1):
+            for step, collated in enumerate(islice(cycle(loader), self.steps), start=1):
                 self.begin_step(step)
-                loss = loss_of(batch)
+                loss = loss_of(batch := send_to_device(collated, DEVICE))
                 torch.autograd.backward(list(loss.values()) if isinstance(loss, dict) else loss)
                 lens.after_backward(loss, replay=partial(loss_of, batch))
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

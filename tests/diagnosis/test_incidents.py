@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.device import DEVICE
 from benchmarks.diagnosis.faults.fault import LATER, Site, with_gradient_times
 from benchmarks.diagnosis.workload import Workload
 from tests.support.diagnosing import reviewed
@@ -17,7 +18,7 @@ STEPS = LATER + 1
 
 def loud_at(run, step, micro_batch=None):
     """Amplify the gradient of row 3 in one step, or in the one micro-batch with these tokens."""
-    factors = torch.ones(8, 1, 1)
+    factors = torch.ones(8, 1, 1, device=DEVICE)
     factors[3] = 500
     seen = []
     run.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: seen.append(x[0]))
@@ -76,7 +77,7 @@ def test_a_spike_names_its_micro_batch_and_row(keep_text, tmp_path):
     run.train()
     (row,) = only_run(tmp_path).table("incidents").itertuples()
     assert (row.step, row.kind, row.micro_batch, row.worst_rows) == (12, "spike", 1, "3")
-    assert row.fingerprint == hashlib.sha256(batches[1].numpy().tobytes()).hexdigest()[:12]
+    assert row.fingerprint == hashlib.sha256(batches[1].cpu().numpy().tobytes()).hexdigest()[:12]
     text = run.tokenizer.decode(batches[1][3], skip_special_tokens=True)
     events = b"".join(file.read_bytes() for file in tmp_path.rglob("*tfevents*"))
     assert (text.encode() in events) == keep_text

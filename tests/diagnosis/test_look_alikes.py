@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import trl_lens
+from benchmarks.device import DEVICE
 from benchmarks.diagnosis.workload import Workload
 from tests.support.diagnosing import alarms, reviewed
 from tests.support.models import regression_batch, residual_stack, tiny_batch, tiny_model
@@ -28,8 +29,8 @@ def regress(model, optimizer, folder, steps):
 
 def in_fp16(model, loss_of, batches, folder, scale):
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
-    loss_of = torch.autocast("cpu", torch.float16)(loss_of)
+    scaler = torch.amp.GradScaler(DEVICE.type, init_scale=scale)
+    loss_of = torch.autocast(DEVICE.type, torch.float16)(loss_of)
     with trl_lens.Lens(model, optimizer, save_path=folder, **QUICK) as lens:
         for batch in batches:
             loss = loss_of(batch)
@@ -68,7 +69,10 @@ def test_a_towers_unused_top_is_a_remark_and_a_cut_tower_a_warning(layer, severi
 def test_a_stack_of_sigmoids_vanishes_and_a_residual_one_does_not(tmp_path):
     torch.manual_seed(0)
     layers = [part for _ in range(8) for part in (nn.Linear(4, 4), nn.Sigmoid())]
-    models = {"plain": nn.Sequential(*layers, nn.Linear(4, 1)), "residual": residual_stack(8)}
+    models = {
+        "plain": nn.Sequential(*layers, nn.Linear(4, 1)).to(DEVICE),
+        "residual": residual_stack(8),
+    }
     found = {
         name: alarms(regress(model, torch.optim.SGD(model.parameters(), 0.05), tmp_path / name, 6))
         for name, model in models.items()

@@ -8,6 +8,7 @@ import torch
 import transformers as tf
 from torch import nn
 
+from benchmarks.device import DEVICE
 from tests.support.models import DECODER, ENCODER, TOKENS, Residual, tiny_batch, tiny_model
 from tests.support.recording import reasons, train
 from trl_lens.anatomy.anatomy import Anatomy
@@ -67,7 +68,7 @@ def one_step(model, loss_of, folder):
 )
 def test_parallel_branches_behind_one_norm_have_no_split_of_their_own(config, tmp_path):
     torch.manual_seed(0)
-    model, batch = tf.AutoModelForCausalLM.from_config(config), tiny_batch()
+    model, batch = tf.AutoModelForCausalLM.from_config(config).to(DEVICE), tiny_batch()
     del batch["attention_mask"]
     twin, seen = copy.deepcopy(model), {}
     block = twin.model.layers[1]

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 import trl_lens
+from benchmarks.device import DEVICE
 from tests.support import reference
 from tests.support.models import CONFIGS, regression_batch, residual_stack, tiny_batch, tiny_model
+from tests.support.oldest import IS_OLDEST
 from tests.support.recording import failures, fingerprint, only_run, reasons, train
 from trl_lens.trainers.recipes import CHECKPOINTING
 
@@ -65,7 +67,7 @@ def test_checkpointing_counts_each_pass_once(reentrant, tmp_path):
     expected = reference.residuals(copy.deepcopy(model), batches, loss_of)
     getattr(model, f"{CHECKPOINTING}_enable")({"use_reentrant": reentrant})
     run = one_step(model, batches, tmp_path)
-    if reentrant:
+    if reentrant and not IS_OLDEST:  # transformers 4 runs the hooks in the second pass too.
         # The first pass has no graph inside a block, so gradients are seen only between blocks.
         for (_, branch), figures in expected.items():
             if branch != "block":
@@ -127,7 +129,7 @@ def test_heads(family, attention, tmp_path, monkeypatch):
 def test_heads_and_branches_of_torchs_own_transformer(tmp_path):
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
-    model, x = torch.nn.TransformerEncoder(layer, 2), torch.randn(3, 5, 8)
+    model, x = torch.nn.TransformerEncoder(layer, 2).to(DEVICE), torch.randn(3, 5, 8).to(DEVICE)
     _, weights = model.layers[0].self_attn(x, x, x, average_attn_weights=False)
     entropy = -(weights * weights.log()).sum(-1).mean(dim=(0, 2))
     run = one_step(model, [x], tmp_path, lambda model, x: model(x)[..., 0].sum())

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import trl_lens
+from benchmarks.device import DEVICE
 from tests.support.models import regression_batch, residual_stack
 from tests.support.recording import only_run, reasons, train
 
@@ -77,7 +78,7 @@ def test_the_first_step_has_no_direction_and_a_zero_weight_no_ratio(tmp_path):
 
 
 def test_signal_to_noise_from_accumulation(tmp_path):
-    model = nn.Sequential(nn.Linear(4, 1))
+    model = nn.Sequential(nn.Linear(4, 1)).to(DEVICE)
     batches = [regression_batch(seed) for seed in range(5)]
     each = torch.stack(
         [

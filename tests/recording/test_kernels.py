@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers as tf
 
+from benchmarks.device import DEVICE
 from benchmarks.footprint import waits_by_step
 from tests.support.layouts import (
     are_identical,
@@ -23,8 +24,6 @@ from tests.support.layouts import (
 from tests.support.processes import calling, finish
 from tests.support.ranks import engines_environment
 from tests.support.recording import failures, only_run, reasons, train
-
-DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 
 
 def with_adapter(model):
@@ -53,7 +52,7 @@ def assert_true_norms_and_no_change(make, folder, rel=1e-4):
 def test_bf16_weights(tmp_path):
     saved = saved_model(tmp_path)
     run = assert_true_norms_and_no_change(
-        lambda: model_of(saved).to(DEVICE, torch.bfloat16), tmp_path / "run"
+        lambda: model_of(saved).to(torch.bfloat16), tmp_path / "run"
     )
     assert 0 < run.table("optimizer")["changed_share"].max() < 1
     assert "16" in reasons(run)["curvature"]
@@ -96,9 +95,9 @@ def test_a_model_that_device_map_has_split(tmp_path):
 def test_a_fused_optimiser_records_what_the_plain_one_does(tmp_path):
     runs = []
     for fused in (True, False):
-        model = model_of(saved_model(tmp_path)).to(DEVICE)
+        model = model_of(saved_model(tmp_path))
         optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
-        batches = [batch_of(step, device=DEVICE) for step in (1, 2)]
+        batches = [batch_of(step) for step in (1, 2)]
         loss_of = partial(lambda model, batch: model(**batch).loss, model)
         folder = tmp_path / str(fused)
         runs.append(train(model, optimizer, loss_of, batches, folder=folder, sample_every=1))
@@ -113,7 +112,7 @@ def test_a_compiled_model_keeps_its_one_graph_and_is_measured_eagerly(tmp_path):
         graphs.append(graph)
         return graph
 
-    model = model_of(saved_model(tmp_path)).to(DEVICE)
+    model = model_of(saved_model(tmp_path))
     run_job(copy.deepcopy(model), tmp_path / "eager")
     run_job(torch.compile(model, backend=backend, fullgraph=True), tmp_path / "compiled")
     run, eager = only_run(tmp_path / "compiled"), only_run(tmp_path / "eager")

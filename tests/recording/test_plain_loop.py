@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import trl_lens
+from benchmarks.device import DEVICE
 from tests.support.models import regression_batch, residual_stack
 from tests.support.recording import failures, fingerprint, only_run, reasons, train
 
@@ -21,7 +22,7 @@ def error(model, batch):
 
 
 def fit(model, folder, batches=BATCHES, **settings):
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    optimizer = torch.optim.Adam(model.to(DEVICE).parameters(), lr=0.01)
     return train(model, optimizer, partial(error, model), batches, folder=folder, **settings)
 
 

@@ -9,6 +9,7 @@ import transformers as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trl_lens
+from benchmarks.device import DEVICE, ON_CPU
 from tests.support.models import tiny_batch, tiny_model
 from tests.support.oldest import IS_OLDEST
 from tests.support.recording import failures, only_run, reasons
@@ -34,6 +35,8 @@ def test_steps_agree_with_the_trainers_log(kind, max_grad_norm, tmp_path):
     trainer.train()
     steps = only_run(tmp_path).table("steps")
     for column, name in (("loss", "loss"), ("lr", "learning_rate"), ("grad_norm", "grad_norm")):
+        if IS_OLDEST and name == "grad_norm" and not max_grad_norm:
+            continue  # It logs none without clipping.
         rounding = 6e-5 if IS_OLDEST and name == "loss" else 1e-7
         assert steps[column].tolist() == pytest.approx(
             logged(trainer, name), rel=1e-5, abs=rounding
@@ -91,7 +94,7 @@ def test_tokens_agree_with_the_trainers_count(tmp_path):
     speeds = machine["tokens"] / machine["step_seconds"]
     assert machine["tokens_per_second"].tolist() == pytest.approx(speeds.tolist())
     assert (machine[["host_memory_gib", "lens_seconds", "step_seconds"]] > 0).all(axis=None)
-    assert machine["device_memory_gib"].isna().all()
+    assert (machine["device_memory_gib"] > 0).tolist() == [not ON_CPU] * len(machine)
 
 
 @pytest.mark.parametrize("kind", ["grpo", "rloo"])
@@ -221,7 +224,7 @@ def test_fp16_gradients_are_unscaled(tmp_path):
         if scale:
             # Accelerate makes no scaler on a CPU, but uses one that it is given.
             vars(trainer.accelerator).update(
-                scaler=torch.amp.GradScaler("cpu", init_scale=scale), native_amp=True
+                scaler=torch.amp.GradScaler(DEVICE.type, init_scale=scale), native_amp=True
             )
             trainer.accelerator.state._mixed_precision = "fp16"
         try:

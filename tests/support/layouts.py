@@ -9,6 +9,7 @@ import transformers as tf
 from torch.nn.parallel import DistributedDataParallel
 
 import trl_lens
+from benchmarks.device import DEVICE
 from tests.support.models import tiny_batch, tiny_model
 
 STEPS = 4
@@ -23,14 +24,15 @@ def saved_model(folder, family="llama"):
 
 def model_of(saved, ddp=False, **sizes):
     config = {"distributed_config": tf.distributed.DistributedConfig(**sizes)} if sizes else {}
-    model = tf.AutoModelForCausalLM.from_pretrained(saved, use_cache=False, **config).train()
+    model = tf.AutoModelForCausalLM.from_pretrained(saved, use_cache=False, **config)
+    model.to(DEVICE).train()
     return DistributedDataParallel(model) if ddp else model
 
 
-def batch_of(step, halves=(0, 1), device="cpu"):
+def batch_of(step, halves=(0, 1)):
     """The step's batch, or half of it. The halves have equally many tokens."""
     parts = [tiny_batch("llama", seed=2 * step + half, rows=2) for half in halves]
-    return {key: torch.cat([part[key] for part in parts]).to(device) for key in parts[0]}
+    return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
 
 
 def run_job(model, folder, halves=(0, 1), *, steps=STEPS, loss_of=None, each_step=None, **settings):
@@ -40,7 +42,7 @@ def run_job(model, folder, halves=(0, 1), *, steps=STEPS, loss_of=None, each_ste
     settings = SETTINGS | {"save_path": folder} | settings
     with trl_lens.Lens(model, optimizer, **settings) if folder else nullcontext() as lens:
         for step in range(1, steps + 1):
-            batch = batch_of(step, halves, next(model.parameters()).device)
+            batch = batch_of(step, halves)
             (loss := loss_of(batch)).backward()
             if lens:
                 lens.after_backward(loss, replay=partial(loss_of, batch))

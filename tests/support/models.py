@@ -7,6 +7,8 @@ import torch
 import transformers as tf
 from torch import nn
 
+from benchmarks.device import DEVICE
+
 VOCABULARY = 64
 PAD, END = 0, 1
 WIDTH, HEADS, BLOCKS = 32, 4, 2
@@ -112,11 +114,15 @@ def tiny_model(family="gpt2", seed=0, auto_class=None, attention=None, **overrid
     auto_class = auto_class or CLASSES.get(family, tf.AutoModelForCausalLM)
     if family == "gemma2":
         attention = "eager"  # SDPA has no soft cap on its logits.
-    return auto_class.from_config(config, attn_implementation=attention).train()
+    return auto_class.from_config(config, attn_implementation=attention).to(DEVICE).train()
 
 
 def tiny_batch(family="gpt2", seed=0, rows=3, length=12):
     """A batch whose second row ends in padding."""
+    return {key: part.to(DEVICE) for key, part in _batch(family, seed, rows, length).items()}
+
+
+def _batch(family, seed, rows, length):
     generator = torch.Generator().manual_seed(seed)
     ids = torch.randint(3, VOCABULARY - 1, (rows, length), generator=generator)
     mask = torch.ones_like(ids)
@@ -150,9 +156,9 @@ def residual_stack(blocks=3, width=8, seed=0):
     """A stem, `blocks` residual blocks and a head, in plain torch."""
     torch.manual_seed(seed)
     layers = [Residual(width) for _ in range(blocks)]
-    return nn.Sequential(nn.Linear(4, width), *layers, nn.Linear(width, 1))
+    return nn.Sequential(nn.Linear(4, width), *layers, nn.Linear(width, 1)).to(DEVICE)
 
 
 def regression_batch(seed=0, rows=16):
-    inputs = torch.randn(rows, 4, generator=torch.Generator().manual_seed(seed))
+    inputs = torch.randn(rows, 4, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
     return inputs, inputs.sum(dim=1, keepdim=True).sin()

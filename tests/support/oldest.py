@@ -29,6 +29,7 @@ CANNOT_RUN = {
         "test_pipeline.py::test_it_",
         "tests/ranks/",
     ),
+    "Torch cannot look inside its own attention module.": ("torchs_own_transformer",),
     "The Trainer counts a label that is not used.": ("test_tokens_agree",),
     "The engines are installed beside the newest hosts.": ("quantised_base",),
 }

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import trl_lens
+from benchmarks.device import DEVICE, ON_CPU
 
 
 def only_run(folder):
@@ -44,20 +45,22 @@ def train(model, optimizer, loss_of, batches, *, folder, each_step=None, **setti
 
 
 def flat_weights(model):
-    return torch.cat([p.detach().flatten().double() for p in model.parameters() if p.requires_grad])
+    """On the host, in 64 bits."""
+    trainable = [p.detach().cpu() for p in model.parameters() if p.requires_grad]
+    return torch.cat([p.flatten().double() for p in trainable])
 
 
 def set_weights(model, flat):
     trainable = [p for p in model.parameters() if p.requires_grad]
     for p, piece in zip(trainable, flat.split([p.numel() for p in trainable]), strict=True):
-        p.data = piece.view_as(p).to(p.dtype).clone()
+        p.data = piece.view_as(p).to(p).clone()
 
 
 def fingerprint(model, optimizer):
     """Everything that later training could depend on, bit for bit."""
 
     def digest(tensor):
-        return hashlib.sha1(tensor.detach().flatten().view(torch.uint8).numpy()).hexdigest()
+        return hashlib.sha1(tensor.detach().flatten().view(torch.uint8).cpu().numpy()).hexdigest()
 
     states = optimizer.state_dict()["state"]
     return {
@@ -68,6 +71,7 @@ def fingerprint(model, optimizer):
         ],
         "trainable": [parameter.requires_grad for parameter in model.parameters()],
         "torch": digest(torch.get_rng_state()),
+        "device": digest((torch if ON_CPU else torch.get_device_module(DEVICE)).get_rng_state()),
         "numpy": pickle.dumps(np.random.get_state()),  # noqa: NPY002
         "python": random.getstate(),
     }

@@ -106,7 +106,7 @@ def _tokens(name, batch, tensors):
         if tensor is None:
             return None
         tensor = tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 else tensor
-        return tensor[real_tokens(name, batch, tensor.shape[:-1])].detach().double().numpy()
+        return tensor[real_tokens(name, batch, tensor.shape[:-1])].detach().double().cpu().numpy()
 
     x, y, g_x, g_y = map(rows, tensors)
     if x.shape != y.shape:

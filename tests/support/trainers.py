@@ -7,6 +7,7 @@ import torch
 import transformers as tf
 import trl
 
+from benchmarks.device import DEVICE, ON_CPU
 from tests.support.models import tiny_batch, tiny_model, tokenizer
 
 SUMS = [(f"what is {a} + {b}?", f" it is {a + b}.") for a in range(3, 99, 13) for b in (1, 25, 400)]
@@ -26,7 +27,7 @@ def _preferences():
 
 def _tensors(family):
     batches = [tiny_batch(family, seed) for seed in range(8)]
-    return [{key: batch[key][row] for key in batch} for batch in batches for row in range(3)]
+    return [{key: batch[key][row].cpu() for key in batch} for batch in batches for row in range(3)]
 
 
 def vowels(completions, **_):
@@ -39,7 +40,7 @@ def _saved(model, folder):
     tokenizer().save_pretrained(folder)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()  # Only the first rank writes.
-    return type(model).from_pretrained(folder)
+    return type(model).from_pretrained(folder).to(DEVICE)
 
 
 _GENERATING = {"max_completion_length": 6, "num_generations": 4}
@@ -98,7 +99,7 @@ def tiny_trainer(
         "learning_rate": 1e-3,
         "logging_steps": 1,
         "save_strategy": "no",
-        "use_cpu": True,
+        "use_cpu": ON_CPU,
         "bf16": False,
         "disable_tqdm": True,
         "report_to": [],

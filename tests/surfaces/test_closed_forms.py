@@ -5,13 +5,14 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.device import DEVICE
 from tests.support.recording import reasons, train
 
 
 class Point(nn.Module):
     def __init__(self, *coordinates):
         super().__init__()
-        self.w = nn.Parameter(torch.tensor(coordinates, dtype=torch.float64))
+        self.w = nn.Parameter(torch.tensor(coordinates, dtype=torch.float64, device=DEVICE))
 
 
 def descend(loss, start, folder, *, steps=20, optimizer=None, **settings):
@@ -31,7 +32,7 @@ def descend(loss, start, folder, *, steps=20, optimizer=None, **settings):
         time_budget=0,
         **settings,
     )
-    return run, torch.stack([*history, model.w.detach()]).numpy()
+    return run, torch.stack([*history, model.w.detach()]).cpu().numpy()
 
 
 def still(weights):
@@ -42,7 +43,7 @@ CURVATURES = torch.tensor([6.0, 2.0, 0.5], dtype=torch.float64)
 
 
 def bowl(w):
-    return (CURVATURES * w**2).sum() / 2
+    return (CURVATURES.to(w) * w**2).sum() / 2
 
 
 def test_the_path_plane_is_the_historys_principal_plane(tmp_path):

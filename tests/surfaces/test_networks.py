@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.device import DEVICE
 from tests.support.models import regression_batch, residual_stack, tiny_batch, tiny_model
 from tests.support.recording import flat_weights, reasons, set_weights, train
 from trl_lens.anatomy.anatomy import Anatomy
@@ -21,7 +22,7 @@ def error(model, batch):
 
 
 def fit(model, folder, steps=12, rate=0.01, **settings):
-    optimizer = torch.optim.Adam(model.parameters(), lr=rate)
+    optimizer = torch.optim.Adam(model.to(DEVICE).parameters(), lr=rate)
     history = []
     run = train(
         model,
@@ -44,7 +45,7 @@ def dense_hessian(model, batch):
         outputs = torch.func.functional_call(model, weights, batch[0].double())
         return (outputs - batch[1]).square().mean()
 
-    return torch.autograd.functional.hessian(loss, flat_weights(model))
+    return torch.autograd.functional.hessian(loss, flat_weights(model).to(DEVICE)).cpu()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -59,7 +60,7 @@ def test_eigenvalues_match_a_dense_hessian(dtype, copies, tmp_path):
     assert row["bottom"] == pytest.approx(bottom, abs=row["error"] * top)
     assert row["bottom"] == pytest.approx(bottom, rel=0.02 if copies > 10 else 0.1)
 
-    moments = torch.cat([state["exp_avg_sq"].flatten() for state in optimizer.state.values()])
+    moments = torch.cat([state["exp_avg_sq"].flatten().cpu() for state in optimizer.state.values()])
     scale = (0.01 / (1 - 0.9**12) / ((moments / (1 - 0.999**12)).sqrt() + 1e-8)).sqrt()
     sharpness = torch.linalg.eigvalsh(scale[:, None] * hessian * scale)[-1]
     assert row["stability"] == pytest.approx(float(sharpness), rel=0.01)

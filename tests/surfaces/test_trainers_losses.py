@@ -21,7 +21,8 @@ def drawn(kind, folder, settings=None, **arguments):
 
 def first_rows(kind, folder):
     trainer = tiny_trainer(kind, folder / "rows")
-    return trainer.data_collator([trainer.train_dataset[row] for row in range(3)])
+    batch = trainer.data_collator([trainer.train_dataset[row] for row in range(3)])
+    return trainer._prepare_input(batch)
 
 
 @pytest.mark.parametrize("kind", ["trainer", "sft", "dpo", "reward"])
@@ -76,7 +77,7 @@ def test_curvature_through_the_fused_head_is_that_of_the_plain_loss(tmp_path):
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(model(**batch).loss, weights, create_graph=True)
     flat = torch.cat([gradient.flatten() for gradient in gradients])
-    rows = torch.autograd.grad(flat, weights, torch.eye(len(flat)), is_grads_batched=True)
+    rows = torch.autograd.grad(flat, weights, torch.eye(len(flat)).to(flat), is_grads_batched=True)
     bottom, *_, top = torch.linalg.eigvalsh(
         torch.cat([r.flatten(1) for r in rows], 1).double()
     ).tolist()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from trl_lens.anatomy.anatomy import Anatomy, Block, is_attention
 from trl_lens.anatomy.attention import AttentionWatch
@@ -15,6 +15,9 @@ from trl_lens.anatomy.experts import experts_of
 from trl_lens.anatomy.hooks import Arguments, Hooks, Keywords
 from trl_lens.anatomy.padding import Padding
 from trl_lens.anatomy.taps import BlockPass
+
+# Torch 2.11 cannot look inside `nn.MultiheadAttention`, whose kernel then counts as opaque.
+_redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 
 class Tracer:
@@ -116,9 +119,9 @@ class _BlockWatch(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__" or self._hooks.error or torch.compiler.is_compiling():
             return func(*args, **keywords)
-        if name == "multi_head_attention_forward":
+        if name == "multi_head_attention_forward" and _redispatch:
             with self:  # One operation to torch, with the attention inside it.
-                return redispatch_function(func, types, args, keywords)
+                return _redispatch(func, types, args, keywords)
         self._hooks.contain(self.branches.before_operation, name, args)
         result = func(*args, **keywords)
         self._hooks.contain(self._after_operation, name, args, keywords, result)

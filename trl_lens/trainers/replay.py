@@ -104,6 +104,7 @@ def _without_autocast(trainer: Trainer) -> Iterator[tuple[object, dict[str, obje
     if narrow or "flash" in str(kernel):
         return
     yield trainer.accelerator, {"native_amp": False}
+    yield trainer, {"use_cpu_amp": False}  # transformers 4 adds an autocast of its own on a CPU.
     for model in models:
         if original := vars(model).get("_original_forward"):
             yield model, {"forward": original}

@@ -42,7 +42,7 @@ def gate_and_head_start_near_zero(site: Site) -> None:
     model = site.run.model
     head = model.get_output_embeddings()
     head.weight = torch.nn.Parameter(1e-6 * torch.randn_like(head.weight))
-    gate = model.gate = torch.nn.Parameter(torch.tensor(1e-6))
+    gate = model.gate = torch.nn.Parameter(head.weight.new_tensor(1e-6))
     head.register_forward_pre_hook(lambda _, inputs: (gate * inputs[0],))
     for parameter in model.parameters():
         parameter.requires_grad = parameter is gate or parameter is head.weight

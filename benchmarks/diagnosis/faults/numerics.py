@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.device import DEVICE
 from benchmarks.diagnosis.faults.fault import LATER, Site, fault, with_gradient_times
 from benchmarks.diagnosis.workload import WIDTH
 
@@ -85,7 +86,7 @@ def gradient_damped_later(site: Site) -> None:
 
 @fault("activation-growth", onset=LATER, place="block")
 def stream_grows(site: Site) -> None:
-    channel = torch.nn.functional.one_hot(torch.tensor(5), WIDTH)
+    channel = torch.nn.functional.one_hot(torch.tensor(5, device=DEVICE), WIDTH)
     site.alter(site.block, lambda x: x + channel * 20 * 2.0 ** (site.run.step - LATER), LATER)
 
 
@@ -107,7 +108,7 @@ def _scale_queries(site: Site, factor: float, since: int) -> None:
 
     def scale(output: torch.Tensor) -> torch.Tensor:
         flat = output.flatten(2)
-        factors = torch.ones(flat.shape[-1])
+        factors = flat.new_ones(flat.shape[-1])
         factors[first:last] = factor
         return (flat * factors).view_as(output)
 
