@@ -7,6 +7,7 @@ import gc
 import resource
 import tempfile
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -22,6 +23,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import trl_lens
+from benchmarks.device import DEVICE
 from trl_lens.sinks import events
 
 LONG_RUN = (2_000, 10_000, 30_000, 100_000)
@@ -41,8 +43,24 @@ class Waits(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class CudaWaits:
+    """Counts the waits that really happen."""
+
+    count = 0
+
+    def __enter__(self) -> None:
+        self._catcher = warnings.catch_warnings(record=True, action="always")
+        self._caught = self._catcher.__enter__()
+        torch.cuda.set_sync_debug_mode("warn")
+
+    def __exit__(self, *error: Any) -> None:
+        torch.cuda.set_sync_debug_mode("default")
+        self._catcher.__exit__(*error)
+        self.count += sum("called a synchronizing" in str(each.message) for each in self._caught)
+
+
 def training(
-    folder: Path, blocks: int, heads: int, steps: int, around: Waits | None = None
+    folder: Path, blocks: int, heads: int, steps: int, around: Waits | CudaWaits | None = None
 ) -> Iterator[int]:
     """Train a very narrow Llama, and yield after each step. `around` watches the lens's calls."""
     torch.manual_seed(0)
@@ -54,7 +72,7 @@ def training(
         num_attention_heads=heads,
         use_cache=False,
     )
-    model = transformers.LlamaForCausalLM(config)
+    model = transformers.LlamaForCausalLM(config).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
     def loss_of(batch: dict[str, Tensor]) -> Tensor:
@@ -63,7 +81,7 @@ def training(
 
     with trl_lens.Lens(model, optimizer, save_path=folder) as lens:
         for step in range(1, steps + 1):
-            ids = torch.randint(32, (2, 8))
+            ids = torch.randint(32, (2, 8)).to(DEVICE)
             batch = {"input_ids": ids, "labels": ids}
             (loss := loss_of(batch)).backward()
             with around or nullcontext():
@@ -90,7 +108,7 @@ def event_bytes(folder: Path) -> float:
 
 def waits_by_step(folder: Path, steps: int) -> dict[int, int]:
     """For the steps that are not sampled."""
-    waits, counts = Waits(), {}
+    waits, counts = CudaWaits() if DEVICE.type == "cuda" else Waits(), {}
     for step in training(folder, 2, 2, steps + 1, waits):
         counts[step], waits.count = waits.count, 0
         if step == steps:

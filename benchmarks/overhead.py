@@ -108,6 +108,9 @@ def histograms(side: Side, folder: str, _: Batch) -> Iterator[Side]:
         yield side
 
 
+RIVALS = {"wandb.watch": watch, "histograms": histograms}
+
+
 def measure(arguments: argparse.Namespace, method: str) -> str:
     def stream(rows: int, length: int) -> Iterator[Batch]:
         for batch in batches(arguments.model, arguments.data, rows, length):
@@ -117,13 +120,13 @@ def measure(arguments: argparse.Namespace, method: str) -> str:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         sides = [Side(arguments, method)] + [
             stack.enter_context(monitor(Side(arguments, method), folder, tiny))
-            for monitor in (lens, watch, histograms)
+            for monitor in (lens, *map(RIVALS.__getitem__, arguments.beside))
         ]
         for side in sides:
             side.step(tiny)
         seconds = np.full((arguments.cycles * CYCLE, len(sides)), np.nan)
         for index, batch in enumerate(islice(real, len(seconds))):
-            # The other two cost the same on every step, so one step of a cycle is enough.
+            # The others cost the same on every step, so one step of a cycle is enough.
             turns = list(range(len(sides) if index % CYCLE == 4 else 2))
             for turn in turns[:: 1 if index % 2 else -1]:
                 seconds[index, turn] = sides[turn].step(batch)
@@ -136,7 +139,7 @@ def measure(arguments: argparse.Namespace, method: str) -> str:
     added = (means[:, 1:] / means[:, :1] - 1).T
     cells = [f"{np.median(each):+.1%} ({each.min():+.1%} to {each.max():+.1%})" for each in added]
     cells.insert(1, f"{own['lens_seconds'].sum() / own['step_seconds'].sum():.1%}")
-    step = f"{means[:, 0].mean():.2f} s"
+    step = f"{means[:, 0].mean():.3g} s"
     return f"| {method} | {step} | {' | '.join(cells)} | {watched / bare - 1:+.2%} |"
 
 
@@ -145,16 +148,15 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="JSON lines with a prompt and a completion")
     parser.add_argument("--model", default="SmolLM2-135M", choices=[*MODELS, *LARGE_MODELS])
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
+    parser.add_argument("--beside", nargs="*", default=list(RIVALS), choices=RIVALS)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--cycles", type=int, default=3, choices=range(1, 7))
     parser.add_argument("--rows", type=int, default=4)
     parser.add_argument("--length", type=int, default=128)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    print(
-        "| Method | A bare step | trl-lens | By its own count | wandb.watch | Histograms "
-        "| trl-lens, peak memory |\n" + "|---" * 7 + "|"
-    )
+    columns = ["Method", "A bare step", "trl-lens", "By its own count", *arguments.beside]
+    print(f"| {' | '.join(columns)} | trl-lens, peak memory |\n{'|---' * (len(columns) + 1)}|")
     for method in arguments.methods:
         print(measure(arguments, method), flush=True)
         gc.collect()

@@ -31,7 +31,8 @@ def load(
     """A model, and AdamW at a usual rate for the method."""
     transformers.set_seed(0)
     if name in LARGE_MODELS:
-        model = transformers.AutoModelForCausalLM.from_config(LARGE_MODELS[name], dtype=dtype)
+        with torch.device(device):
+            model = transformers.AutoModelForCausalLM.from_config(LARGE_MODELS[name], dtype=dtype)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=dtype)
     model.to(device).config.use_cache = False
@@ -39,7 +40,8 @@ def load(
         adapter = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=name == "distilgpt2")
         model = peft.get_peft_model(model, adapter)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return model.train(), torch.optim.AdamW(trainable, lr=1e-3 if method == "lora" else 5e-5)
+    rate = 1e-3 if method == "lora" else 5e-5
+    return model.train(), torch.optim.AdamW(trainable, lr=rate, fused=trainable[0].is_cuda)
 
 
 def batches(name: str, data: Path, rows: int, length: int) -> Iterator[Batch]:

@@ -4,6 +4,7 @@ import copy
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import peft
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.support import reference
 from tests.support.models import CONFIGS, regression_batch, residual_stack, tiny_batch, tiny_model
 from tests.support.oldest import IS_OLDEST
 from tests.support.recording import failures, fingerprint, only_run, reasons, train
+from trl_lens.probes import heads
 from trl_lens.trainers.recipes import CHECKPOINTING
 
 ATTENDING = [family for family in CONFIGS if family != "resnet"]
@@ -124,6 +126,21 @@ def test_heads(family, attention, tmp_path, monkeypatch):
     expected = reference.heads(twin, batch, loss_of, monkeypatch)
     run = one_step(adapted(tiny_model(family, attention=attention)).eval(), [batch], tmp_path)
     assert_rows(run.table("heads"), ["block", "branch", "head"], expected)
+
+
+def test_in_a_long_sequence_some_queries_stand_for_the_rest(tmp_path, monkeypatch):
+    def model(attention):
+        return tiny_model("llama", attention=attention, max_position_embeddings=600).eval()
+
+    batch = tiny_batch("llama", length=600)
+    expected = reference.heads(model("eager"), batch, loss_of, monkeypatch)
+    whole = one_step(model("sdpa"), [batch], tmp_path / "whole").table("heads")
+    monkeypatch.setattr(heads, "_LOGITS_AT_ONCE", 50_000)
+    pieces = one_step(model("sdpa"), [batch], tmp_path / "pieces").table("heads")
+    pd.testing.assert_frame_equal(pieces, whole, rtol=1e-5)
+    for row, figures in zip(whole.itertuples(), expected.values(), strict=True):
+        assert row.entropy == pytest.approx(figures["entropy"], rel=0.01)
+        assert 0.5 < row.max_logit / figures["max_logit"] < 1.0001
 
 
 def test_heads_and_branches_of_torchs_own_transformer(tmp_path):

@@ -4,9 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.device import DEVICE
 from trl_lens.numerics import planes, ranges
 from trl_lens.numerics.sampling import sample_grid
-from trl_lens.numerics.sketches import WIDTH, fold, fold_all, sample
+from trl_lens.numerics.sketches import WIDTH, fold_all, fold_each, sample
+from trl_lens.numerics.stream import Change, changes, median_ratio
 from trl_lens.numerics.tensors import norms
 from trl_lens.numerics.thinning import ThinnedPath
 
@@ -27,7 +29,48 @@ def test_folds_keep_inner_products(shapes):
 
 def test_a_fold_of_sixteen_bits_is_summed_in_thirty_two():
     tensor = torch.randn(300_000, generator=torch.Generator().manual_seed(0)).bfloat16()
-    assert torch.equal(fold(tensor), fold(tensor.float()))
+    assert torch.equal(fold_all([tensor]), fold_all([tensor.float()]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_folded_together_give_what_each_does_alone(dtype):
+    torch.manual_seed(0)
+    shapes = [(3, 4000), (7,), (0,), (WIDTH,), (600, 300)] * 2 + [(400, 300)] * 40
+    tensors = [torch.randn(shape).to(DEVICE, dtype) for shape in shapes]
+    before = [tensor.clone() for tensor in tensors]
+    torch.testing.assert_close(fold_each(tensors), [fold_each([t])[0] for t in before])
+    torch.testing.assert_close(tensors, before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 64, 65, 66, 1001, 4000])
+@pytest.mark.parametrize("size", [1e-4, 1, 1e3])
+def test_a_streams_change_from_three_lengths(tokens, size):
+    torch.manual_seed(0)
+    x = torch.randn(tokens + 3, 16, dtype=torch.float64)
+    y, real = x + size * torch.randn_like(x), torch.arange(tokens + 3) >= 3
+    y[0] = torch.nan  # In the padding.
+    sides = (side.float().norm(dim=1)[None] for side in (x, y, y - x))
+    change, x, y = Change.of(changes(*sides, real)[0].numpy()), x[real], y[real]
+    ratios = (y - x).norm(dim=1) / x.norm(dim=1)
+    assert change.tokens == tokens
+    assert median_ratio([change]) == pytest.approx(ratios.quantile(0.5).item(), rel=1e-5)
+    influence = (1 - torch.cosine_similarity(x, y)).sum().item()
+    assert change.influence == pytest.approx(influence, rel=2e-3)
+    reuse = ((x * y).sum(1) / y.square().sum(1)).sum().item()
+    assert change.reuse == pytest.approx(reuse, rel=1e-4, abs=1e-6 * tokens)
+
+
+def test_the_median_over_long_passes_is_near_the_true_one_and_keeps_a_nan():
+    torch.manual_seed(0)
+    ratios = [torch.randn(1, tokens).exp() * tokens for tokens in (300, 2000, 900)]
+
+    def median():
+        rows = [changes(*[torch.ones_like(each)] * 2, each, None)[0] for each in ratios]
+        return median_ratio([Change.of(row.numpy()) for row in rows])
+
+    assert median() == pytest.approx(torch.cat(ratios, 1).median().item(), rel=0.01)
+    ratios[1][0, 7] = torch.nan
+    assert np.isnan(median())
 
 
 def test_a_sample_visits_every_column():

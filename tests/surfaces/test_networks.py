@@ -67,6 +67,22 @@ def test_eigenvalues_match_a_dense_hessian(dtype, copies, tmp_path):
     assert row["stability_limit"] == pytest.approx(38)
 
 
+@pytest.mark.parametrize("setting", [torch.backends, torch.backends.cuda.matmul])
+def test_probes_do_without_tf32_and_training_keeps_it(setting, tmp_path):
+    model, batch, seen = residual_stack(blocks=2, width=16), regression_batch(99, rows=64), set()
+    matmul = torch.backends.cuda.matmul
+    model.register_forward_hook(lambda *_: seen.add((model.training, matmul.fp32_precision)))
+    setting.fp32_precision = "tf32"
+    try:
+        run = fit(model, tmp_path, probe_batch=batch, plot_frequency=5)[0]
+    finally:
+        setting.fp32_precision = "none"
+    assert seen == {(True, "tf32"), (False, "ieee")}
+    assert matmul.fp32_precision == "none"
+    top = torch.linalg.eigvalsh(dense_hessian(model, batch))[-1].item()
+    assert run.table("curvature")["top"].item() == pytest.approx(top, rel=1e-3)
+
+
 def test_kinks_do_not_disturb_the_eigenvalues(tmp_path):
     torch.manual_seed(0)
     layers = [nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 1)]

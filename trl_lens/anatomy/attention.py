@@ -66,14 +66,14 @@ def _fused(
     batch, heads, queries, width = query.shape
     keys = key.shape[-2]
 
-    def logits(positions: Tensor) -> Tensor:
+    def logits(positions: slice) -> Tensor:
         rows = precise(query[:, :, positions]) * (width**-0.5 if scale is None else scale)
         # The query heads that share a key head are multiplied with it in one go.
         grouped = rows.reshape(batch, key.shape[1], -1, width) @ precise(key).mT
-        scores = grouped.view(batch, heads, len(positions), keys)
+        scores = grouped.view(batch, heads, -1, keys)
         if is_causal:
-            future = torch.arange(keys, device=key.device) > positions[:, None]
-            scores.masked_fill_(future, -math.inf)
+            places = torch.arange(max(queries, keys), device=key.device)
+            scores.masked_fill_(places[:keys] > places[:queries][positions, None], -math.inf)
         if attn_mask is None:
             return scores
         mask = attn_mask.expand(*attn_mask.shape[:-2], queries, keys)[..., positions, :]

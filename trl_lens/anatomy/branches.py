@@ -7,21 +7,22 @@ addition, and *in a branch* once it has been through a weight matrix. Adding one
 write. This holds for pre-norm, post-norm, sandwich-norm and parallel blocks alike.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
-from torch.utils.weak import WeakIdKeyDictionary
 
 from trl_lens.anatomy.hooks import Arguments, Hooks
 from trl_lens.anatomy.parallel import split_gradients
 from trl_lens.anatomy.taps import Crossing, Tap, precise
 
-_ADDITIONS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__"})
+ADDITIONS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__"})
 _LEAVE_THE_STREAM = (
     "linear",
     "mm",
@@ -56,8 +57,7 @@ class _Write:
     edge: GradientEdge | None
 
 
-@dataclass(frozen=True)
-class _Origin:
+class _Origin(NamedTuple):
     last_write: _Write | None
     on_stream: bool
     attends: bool = False
@@ -66,37 +66,51 @@ class _Origin:
     """A tap on this very tensor, and the tensor's `_state` when it was made."""
 
 
+class _Origins:
+    """By tensor, without keeping any alive. It is asked at every operation, so it is kept lean."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, tuple[weakref.ref[Tensor], _Origin]] = {}
+
+    def __setitem__(self, tensor: Tensor, origin: _Origin) -> None:
+        self._by_id[id(tensor)] = weakref.ref(tensor), origin
+
+    def get(self, tensor: object) -> _Origin | None:
+        entry = self._by_id.get(id(tensor))
+        return entry[1] if entry and entry[0]() is tensor else None
+
+    def values(self) -> list[_Origin]:
+        return [origin for tensor, origin in self._by_id.values() if tensor() is not None]
+
+
 class BranchWatch:
     """Follows one pass through one block."""
 
     def __init__(self, stream: Tensor, hooks: Hooks) -> None:
         self._hooks = hooks
         self._shape = stream.shape
-        self._origins = WeakIdKeyDictionary()
+        self._origins = _Origins()
         self._adding: tuple[_Origin, _Origin, Tap | None, GradientEdge | None] | None = None
         self._origins[stream] = _Origin(None, on_stream=True)
         self.input = self._tap(stream)
 
-    def before_operation(self, name: str, arguments: Arguments) -> None:
-        """Keep what an addition in place would overwrite."""
-        self._adding = None
-        if name not in _ADDITIONS or len(arguments) != 2:
+    def before_addition(self, arguments: Arguments) -> None:
+        """Keep what one in place would overwrite."""
+        if [getattr(tensor, "shape", None) for tensor in arguments] != [self._shape] * 2:
             return
-        if any(getattr(tensor, "shape", None) != self._shape for tensor in arguments):
-            return
-        operands = [(tensor, self._origin(tensor) or self._opaque()) for tensor in arguments]
+        operands = [(tensor, self._origins.get(tensor) or self._opaque()) for tensor in arguments]
         (first, one), (second, other) = sorted(operands, key=lambda pair: not pair[1].on_stream)
         if one.on_stream and not other.on_stream:
             terms = other.terms or (_Term(other.attends, second.grad_fn),)
             edge = get_gradient_edge(first) if first.requires_grad else None
-            self._adding = (one, replace(other, terms=terms), self._tap(first), edge)
+            self._adding = (one, other._replace(terms=terms), self._tap(first), edge)
         elif not one.on_stream and one.attends != other.attends:
             terms = tuple(_Term(o.attends, t.grad_fn, precise(t, copy=True)) for t, o in operands)
-            self._adding = (one, replace(other, terms=terms), None, None)
+            self._adding = (one, other._replace(terms=terms), None, None)
 
     def after_operation(self, name: str, arguments: Arguments, result: Any, attends: bool) -> None:
         if self._adding is not None:
-            stream, branch, before, edge = self._adding
+            (stream, branch, before, edge), self._adding = self._adding, None
             if before is None:
                 self._origins[result] = branch
                 return
@@ -104,30 +118,31 @@ class BranchWatch:
             write = _Write(stream.last_write, branch.last_write, branch.terms, before, after, edge)
             self._origins[result] = _Origin(write, on_stream=True, tap=(_state(result), after))
             return
-        inputs = [origin for origin in map(self._origin, _tensors(arguments)) if origin]
-        for tensor in _tensors((result,)) if inputs else ():
-            if tensor is arguments[0] and len(inputs) == 1:
-                continue  # Unchanged, or changed in place.
-            on_stream = (
-                tensor.shape == self._shape
-                and all(origin.on_stream for origin in inputs)
-                and not any(word in name for word in _LEAVE_THE_STREAM)
-            )
-            attended = attends or any(origin.attends for origin in inputs)
-            # A sum of parallel branches that is changed again no longer comes apart.
-            blended = next((origin.terms for origin in inputs if origin.terms), ())
-            terms = tuple(replace(term, value=None) for term in blended)
-            self._origins[tensor] = _Origin(inputs[0].last_write, on_stream, attended, terms)
+        inputs = [origin for origin in map(self._origins.get, _tensors(arguments)) if origin]
+        if not inputs:
+            return
+        may_stay = _may_stay_on_stream(name)
+        blended: tuple[_Term, ...] = ()
+        for origin in inputs:
+            may_stay &= origin.on_stream
+            attends |= origin.attends
+            blended = blended or origin.terms
+        # A sum of parallel branches that is changed again no longer comes apart.
+        terms = blended and tuple(replace(term, value=None) for term in blended)
+        for tensor in _tensors((result,)):
+            if tensor is not arguments[0] or len(inputs) > 1:  # Else unchanged, or in place.
+                on_stream = may_stay and tensor.shape == self._shape
+                self._origins[tensor] = _Origin(inputs[0].last_write, on_stream, attends, terms)
 
     def mark_attention(self, output: Tensor) -> None:
         """Class an attention module's output as such, though its kernel may have been opaque."""
-        origin = self._origin(output) or self._opaque()
+        origin = self._origins.get(output) or self._opaque()
         if not origin.on_stream:
-            self._origins[output] = replace(origin, attends=True)
+            self._origins[output] = origin._replace(attends=True)
 
     def crossings(self, output: Tensor) -> list[Crossing]:
         """The whole block, then each branch whose write reached `output`."""
-        origin = self._origin(output)
+        origin = self._origins.get(output)
         writes: list[_Write] = []
         write = origin.last_write if origin and origin.on_stream else None
         while write is not None:
@@ -158,21 +173,18 @@ class BranchWatch:
             after = Tap(first.before.value + written, last.after.gradient)
             yield term.attends, Tap(first.before.value, gradient), after
 
-    def _origin(self, tensor: object) -> Any:
-        return self._origins.get(tensor) if isinstance(tensor, Tensor) else None
-
     def _opaque(self) -> _Origin:
         """A custom kernel's or a collective's result counts as a branch of the newest stream."""
         writes = {origin.last_write for origin in self._origins.values()} - {None}
         return _Origin(next(iter(writes - {w.previous for w in writes}), None), on_stream=False)
 
     def _tap(self, tensor: Tensor) -> Tap:
-        origin: _Origin | None = self._origin(tensor)
+        origin = self._origins.get(tensor)
         if origin and origin.tap and origin.tap[0] == _state(tensor):
             return origin.tap[1]
         tap = Tap.on(tensor, self._hooks)
         if origin:
-            self._origins[tensor] = replace(origin, tap=(_state(tensor), tap))
+            self._origins[tensor] = origin._replace(tap=(_state(tensor), tap))
         return tap
 
 
@@ -189,9 +201,16 @@ def _state(tensor: Tensor) -> object:
     return tensor._version, tensor.requires_grad
 
 
-def _tensors(arguments: Arguments) -> Iterator[Tensor]:
+@cache
+def _may_stay_on_stream(operation: str) -> bool:
+    return not any(word in operation for word in _LEAVE_THE_STREAM)
+
+
+def _tensors(arguments: Arguments) -> list[Tensor]:
+    found = []
     for argument in arguments:
         if isinstance(argument, Tensor):
-            yield argument
-        elif isinstance(argument, list | tuple):
-            yield from (item for item in argument if isinstance(item, Tensor))
+            found.append(argument)
+        elif isinstance(argument, (list, tuple)):
+            found += [item for item in argument if isinstance(item, Tensor)]
+    return found

@@ -43,7 +43,7 @@ class Gradient:
                 listener(gradient)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tap:
     """The residual stream at one place."""
 
@@ -74,7 +74,7 @@ class AttentionCall:
     width: int
     """Of one head's output."""
     device: torch.device
-    logits: Callable[[Tensor], Tensor]
+    logits: Callable[[slice], Tensor]
     """The masked logits of the queries at the given positions."""
     context: Gradient
     """At the heads' output, which is the output projection's input: (batch, heads, queries, d)."""

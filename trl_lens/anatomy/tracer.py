@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from trl_lens.anatomy.anatomy import Anatomy, Block, is_attention
 from trl_lens.anatomy.attention import AttentionWatch
-from trl_lens.anatomy.branches import BranchWatch
+from trl_lens.anatomy.branches import ADDITIONS, BranchWatch
 from trl_lens.anatomy.experts import experts_of
 from trl_lens.anatomy.hooks import Arguments, Hooks, Keywords
 from trl_lens.anatomy.padding import Padding
@@ -122,7 +122,8 @@ class _BlockWatch(TorchFunctionMode):
         if name == "multi_head_attention_forward" and _redispatch:
             with self:  # One operation to torch, with the attention inside it.
                 return _redispatch(func, types, args, keywords)
-        self._hooks.contain(self.branches.before_operation, name, args)
+        if name in ADDITIONS:
+            self._hooks.contain(self.branches.before_addition, args)
         result = func(*args, **keywords)
         self._hooks.contain(self._after_operation, name, args, keywords, result)
         return result

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trl_lens.checkpoints import loading
 from trl_lens.checkpoints.finding import Checkpoints
-from trl_lens.numerics.sketches import fold, fold_all
+from trl_lens.numerics.sketches import fold_all, fold_each
 from trl_lens.probes.landscape.trajectory import Path
 from trl_lens.probes.weights import Weights
 from trl_lens.schema.frames import Floats
@@ -46,7 +46,8 @@ def read_path(
     """The path around the model's present weights, which it leaves as they are."""
     points = [(name, step, source) for name, run in runs.items() for step, source in run.items()]
     kept = _snapshot_rows([len(run) for run in runs.values()], most_snapshots)
-    centre, origin = weights.flatten(weights.parameters), fold_all(weights.parameters).cpu()
+    centre = weights.flatten(weights.parameters)
+    origin = fold_all(weights.split(centre))
     folds, snapshots, beginnings = [], {}, {}
     for row, (name, _, source) in enumerate(points):
         loaded = loading.load_weights(source, weights.anatomy.model)
@@ -57,7 +58,7 @@ def read_path(
         if row in kept:
             snapshots[row] = weights.flatten(tensors)
         if name not in beginnings and points[row][1]:
-            beginnings[name] = torch.stack([fold(t) for t in tensors if t.ndim > 1])
+            beginnings[name] = torch.stack(fold_each([t for t in tensors if t.ndim > 1]))
     for parameter, tensor in zip(weights.parameters, weights.split(centre), strict=True):
         parameter.data.copy_(tensor)
     names, steps, _ = zip(*points, strict=True)

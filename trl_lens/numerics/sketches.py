@@ -6,69 +6,114 @@ of the norms. A vector that fits one row is kept exactly.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 from trl_lens.numerics.tensors import wide
 
 WIDTH = 4093
 """A prime, so that the columns of a matrix do not keep falling into the same buckets."""
 
-_ROWS_AT_ONCE = 1024
-_SMALL = 1 << 17
 _SAMPLE_SIZE = 1 << 14
 _LONGEST_STRIDE = 251
 
 
-def fold(tensor: Tensor, seed: int = 0) -> Tensor:
-    """A fold of `tensor`. Folds can be compared if their seeds are equal, and added if not."""
-    flat = tensor.detach().reshape(-1)
-    dtype = wide(flat.dtype)
-    rows, left_over = divmod(len(flat), WIDTH)
-    signs = _signs(rows + 1, seed, flat.device, dtype)
-    folded = torch.zeros(WIDTH, dtype=dtype, device=flat.device)
-    folded[:left_over] = flat[rows * WIDTH :] * signs[rows]
-    matrix = flat[: rows * WIDTH].view(rows, WIDTH)
-    # In pieces, so that widening 16-bit weights never needs a second copy of a large tensor.
-    for start in range(0, rows, _ROWS_AT_ONCE):
-        piece = matrix[start : start + _ROWS_AT_ONCE]
-        folded.addmv_(piece.to(dtype).T, signs[start : start + len(piece)])
-    return folded
+class _Limits(NamedTuple):
+    """In elements."""
+
+    small: int
+    """Below this, copying a tensor costs less than giving it operations of its own."""
+    at_once: int
+    """The most that is copied."""
+
+
+_ON_CPU, _ON_ACCELERATOR = _Limits(1 << 17, 1 << 22), _Limits(1 << 24, 1 << 25)
+
+
+def fold_each(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A fold of each. Those of equally long tensors can be compared."""
+    folds: dict[int, Tensor] = {}
+    for indices in _batches(tensors, lambda tensor: (tensor.dtype, tensor.shape)):
+        if len(indices) == 1:
+            folds[indices[0]] = _fold(tensors[indices[0]], seed=0)
+        else:
+            stack = torch.stack([tensors[index] for index in indices])
+            folds.update(zip(indices, _fold_rows(stack.view(len(indices), -1)), strict=True))
+    return [folds[index] for index in range(len(tensors))]
 
 
 def fold_all(tensors: Sequence[Tensor], first_seed: int = 0) -> Tensor:
     """Folds whose sum is a fold of all `tensors` as one vector: shape (groups, `WIDTH`).
 
-    They are kept apart so that the caller can subtract before it adds, which loses less.
+    They are kept apart so that the caller can subtract before it adds, which loses less. Two
+    results can be compared if their seeds and kinds of device are equal, and added if their seeds
+    are far apart.
     """
-    folds = [fold(group, seed) for seed, group in enumerate(_grouped(tensors), first_seed)]
+    folds = [
+        _fold(_flatten_dense_tensors([tensors[index] for index in indices]), seed)
+        for seed, indices in enumerate(_batches(tensors, lambda _: None), first_seed)
+    ]
     folds = folds or [torch.zeros(WIDTH)]
     return torch.stack([folded.to(folds[0].device) for folded in folds])
 
 
 def sample(tensor: Tensor) -> Tensor:
     """A view of evenly spaced elements: all of a small tensor, and up to every 251st of a large."""
-    return tensor.detach().reshape(-1)[:: _stride(tensor.numel())]
+    stride = _stride(size := tensor.numel())
+    return tensor.contiguous().as_strided((-(-size // stride),), (stride,))
 
 
-def _grouped(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-    """Large tensors alone, small ones joined, since a launch costs more than they do."""
-    small: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        if tensor.numel() >= _SMALL:
-            yield tensor
+def _fold(tensor: Tensor, seed: int) -> Tensor:
+    flat = tensor.reshape(-1)
+    dtype = wide(flat.dtype)
+    rows, left_over = divmod(len(flat), WIDTH)
+    signs = _signs(rows + 1, seed, flat.device, dtype)
+    folded = torch.nn.functional.pad(flat[rows * WIDTH :] * signs[rows:], (0, WIDTH - left_over))
+    matrix = flat[: rows * WIDTH].view(rows, WIDTH)
+    # In pieces, so that widening 16-bit weights never needs a second copy of a large tensor.
+    step = rows + 1 if dtype == flat.dtype else _limits(flat.device).at_once // WIDTH
+    for start in range(0, rows, step):
+        piece = matrix[start : start + step]
+        folded.addmv_(piece.to(dtype).T, signs[start : start + len(piece)])
+    return folded
+
+
+def _fold_rows(stack: Tensor) -> Tensor:
+    """As `_fold` with seed 0, for each row of `stack`, which is overwritten."""
+    rows, left_over = divmod(stack.shape[1], WIDTH)
+    signs = _signs(rows + 1, 0, stack.device, stack.dtype)
+    matrices = stack[:, : rows * WIDTH].unflatten(1, (rows, WIDTH))
+    folded = matrices.mul_(signs[:rows, None]).sum(dim=1, dtype=wide(stack.dtype))
+    folded[:, :left_over].addcmul_(stack[:, rows * WIDTH :], signs[rows:])
+    return folded
+
+
+def _batches(tensors: Sequence[Tensor], kind: Callable[[Tensor], Hashable]) -> Iterator[list[int]]:
+    """The tensors' indices: a large one's alone, and those of small ones of a `kind` together."""
+    waiting: dict[Hashable, list[int]] = {}
+    sizes: dict[Hashable, int] = {}
+    for index, tensor in enumerate(tensors):
+        size, device = tensor.numel(), tensor.device
+        limits, key = _limits(device), (device, kind(tensor))
+        if size >= limits.small:
+            yield [index]
             continue
-        if small and (size >= _ROWS_AT_ONCE * WIDTH or tensor.device != small[0].device):
-            yield torch.cat(small)
-            small, size = [], 0
-        small.append(tensor.detach().reshape(-1))
-        size += tensor.numel()
-    if small:
-        yield torch.cat(small)
+        if sizes.get(key, 0) + size > limits.at_once:
+            del sizes[key]
+            yield waiting.pop(key)
+        waiting.setdefault(key, []).append(index)
+        sizes[key] = sizes.get(key, 0) + size
+    yield from waiting.values()
+
+
+@cache
+def _limits(device: torch.device) -> _Limits:
+    return _ON_CPU if device.type == "cpu" else _ON_ACCELERATOR
 
 
 @cache

@@ -1,6 +1,7 @@
 """Many tensors at once: their norms, and their way to the host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -31,18 +32,23 @@ def norms(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack(ordered).float() if len(groups) == 1 else joined(ordered)
 
 
-def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """All the elements of `tensors` in one 32-bit vector, on the first one's device."""
+def joined(tensors: Sequence[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
+    """All the elements of `tensors` in one new vector, on the first one's device."""
     if not tensors:
-        return torch.empty(0)
-    return torch.cat([t.detach().to(tensors[0].device, torch.float32).flatten() for t in tensors])
+        return torch.empty(0, dtype=dtype)
+    if len({(tensor.device, tensor.dtype) for tensor in tensors}) > 1:
+        tensors = [tensor.to(tensors[0].device, dtype) for tensor in tensors]
+    return torch.cat([t if t.ndim == 1 else t.reshape(-1) for t in tensors]).detach().to(dtype)
 
 
 def to_host(*tensors: Tensor) -> list[NDArray[np.float32]]:
     """The tensors as arrays, at the price of one wait for the device."""
     flat = joined(tensors).cpu().numpy()
-    ends = np.cumsum([tensor.numel() for tensor in tensors])
-    return [
-        part.reshape(tensor.shape)
-        for part, tensor in zip(np.split(flat, ends), tensors, strict=False)
-    ]
+    ends = pairwise(accumulate((tensor.numel() for tensor in tensors), initial=0))
+    return [flat[a:b].reshape(tensor.shape) for (a, b), tensor in zip(ends, tensors, strict=True)]
+
+
+def host_copies(tensors: Iterable[Tensor | None]) -> dict[Tensor, NDArray[np.float32]]:
+    """`to_host`, by tensor."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    return dict(zip(present, to_host(*present), strict=True))

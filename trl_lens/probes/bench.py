@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from trl_lens.numerics.tensors import wide
-from trl_lens.probes.isolation import RandomState, undisturbed
+from trl_lens.probes.isolation import RandomState, all_32_bits, undisturbed
 from trl_lens.probes.passes import gradients_of
 from trl_lens.probes.probe import Loss, NotMeasuredError, Objective, Replay
 from trl_lens.probes.weights import Direction, Weights
@@ -141,6 +141,7 @@ def bench_for(weights: Weights, replay: Replay | str, task: str) -> Iterator[Ben
     weights.ranks.meet("a replay")
     with (
         undisturbed(weights.anatomy.model) as randomness,
+        all_32_bits(),
         replay() as objective,
         tqdm(
             desc=f"trl-lens: {task}",

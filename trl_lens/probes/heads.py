@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from trl_lens.anatomy.anatomy import Block, is_attention
 from trl_lens.anatomy.branches import branch_name
 from trl_lens.anatomy.taps import AttentionCall, BlockPass
-from trl_lens.numerics.tensors import to_host
+from trl_lens.numerics.tensors import host_copies
 from trl_lens.probes.probe import Step
 from trl_lens.probes.weights import Weights
 from trl_lens.ranks.shards import splits
@@ -21,23 +22,23 @@ from trl_lens.schema.tables import HEADS
 
 # Attention is recomputed in the open, so its cost is bounded: by the queries that are looked at in
 # a sequence, and by the logits that are held at once.
-_MOST_QUERIES = 1024
-_LOGITS_AT_ONCE = 1 << 22
+_MOST_QUERIES = 128
+_LOGITS_AT_ONCE = 1 << 24
 
 
 @dataclass
 class _Pass:
-    """One micro-batch's figures, each of shape (heads,)."""
+    """One micro-batch's figures."""
 
-    entropy_sum: Tensor
-    largest: Tensor
-    queries: Tensor
+    forward: Tensor
+    """(3, heads): the entropies' sum, the number of queries and the largest logit."""
     width: int
     """Of all these heads' outputs together."""
-    squared_gradient: Tensor | None = None
+    gradient: Tensor | None = None
+    """(heads,): its norms."""
 
     def keep_gradient(self, gradient: Tensor) -> None:
-        self.squared_gradient = gradient.square().sum(dim=(0, 2, 3))
+        self.gradient = torch.linalg.vector_norm(gradient, dim=-1).norm(dim=(0, 2))
 
 
 class _Share(NamedTuple):
@@ -62,12 +63,19 @@ class HeadTally:
 
     def share(self, step: Step, weights: Weights) -> _Share:
         blocks = [block for block in weights.anatomy.blocks if block in self._passes]
-        sums = {
-            (block.name, branch): {
-                _first_head(block, passes[0]): _summed(passes, step.backward.loss_scale)
-            }
+        places = {
+            (block, branch): [one for one in passes if one.gradient is not None] or passes
             for block in blocks
             for branch, passes in self._passes[block].items()
+        }
+        every = [one for passes in places.values() for one in passes]
+        on_host = host_copies(part for one in every for part in (one.forward, one.gradient))
+        scale = step.backward.loss_scale
+        sums = {
+            (block.name, branch): {
+                _first_head(block, passes[0], weights): _summed(passes, on_host, scale)
+            }
+            for (block, branch), passes in places.items()
         }
         opaque = [
             block.name
@@ -109,45 +117,39 @@ class HeadTally:
 
 def _forward(call: AttentionCall, real_tokens: Tensor | None) -> _Pass:
     batch, heads, queries, keys = call.shape
-    if real_tokens is None or real_tokens.shape != (batch, queries):
-        real_tokens = torch.ones(batch, queries, dtype=torch.bool, device=call.device)
-    positions = torch.arange(0, queries, math.ceil(queries / _MOST_QUERIES), device=call.device)
-    entropies, largest = [], []
-    for some in positions.split(max(1, _LOGITS_AT_ONCE // (batch * heads * keys))):
-        logits = call.logits(some)
-        padding = ~real_tokens[:, None, some]
-        entropy = torch.special.entr(logits.softmax(dim=-1)).sum(dim=-1)
-        entropies.append(entropy.masked_fill(padding, 0).sum(dim=(0, 2)))
-        largest.append(logits.amax(dim=-1).masked_fill(padding, -math.inf).amax(dim=(0, 2)))
-    return _Pass(
-        torch.stack(entropies).sum(dim=0),
-        torch.stack(largest).amax(dim=0),
-        real_tokens[:, positions].sum().expand(heads),
-        heads * call.width,
-    )
+    stride = math.ceil(queries / _MOST_QUERIES)
+    chosen = slice(stride // 2, queries, stride)
+    reach = stride * max(1, _LOGITS_AT_ONCE // (batch * heads * keys))
+    pieces = []
+    for first in range(chosen.start, queries, reach):
+        logits = call.logits(slice(first, first + reach, stride))
+        largest, weights = logits.amax(dim=-1), logits.softmax(dim=-1)
+        entropy = torch.special.entr(weights, out=weights).sum(dim=-1)
+        pieces.append(torch.stack([entropy, torch.ones_like(entropy), largest]))
+    by_query = torch.cat(pieces, dim=-1)
+    summed, largest = by_query[:2], by_query[2:]
+    if real_tokens is not None and real_tokens.shape == (batch, queries):
+        padding = ~real_tokens[:, None, chosen]
+        summed, largest = summed.masked_fill(padding, 0), largest.masked_fill(padding, -math.inf)
+    return _Pass(torch.cat([summed.sum(dim=(1, 3)), largest.amax(dim=(1, 3))]), heads * call.width)
 
 
-def _first_head(block: Block, seen: _Pass) -> int:
+def _first_head(block: Block, seen: _Pass, weights: Weights) -> int:
     """Under tensor parallelism, a rank's heads are those of its columns of the output matrix."""
-    for parameter in block.module.parameters():
+    for parameter in block.module.parameters() if weights.ranks.size > 1 else ():
         for axis, place, pieces in splits(parameter):
             if axis == 1 and parameter.shape[1] == pieces * seen.width:
-                return place * len(seen.largest)
+                return place * seen.forward.shape[1]
     return 0
 
 
-def _summed(passes: list[_Pass], loss_scale: float) -> Floats:
+def _summed(passes: list[_Pass], on_host: Mapping[Tensor, Floats], loss_scale: float) -> Floats:
     """(4, heads): the squared gradient, the entropies' sum, the queries and the largest logit."""
-    squares = [one.squared_gradient for one in passes if one.squared_gradient is not None]
-    passes = [one for one in passes if one.squared_gradient is not None or not squares]
-    entropy_sum, queries, largest, *squared = to_host(
-        torch.stack([one.entropy_sum for one in passes]).sum(dim=0),
-        torch.stack([one.queries for one in passes]).sum(dim=0),
-        torch.stack([one.largest for one in passes]).amax(dim=0),
-        *squares,
-    )
-    square = np.sum(squared, axis=0) / loss_scale**2 if squared else np.full_like(largest, MISSING)
-    return np.stack([square, entropy_sum, queries, largest])
+    forward = np.array([on_host[one.forward] for one in passes])
+    norms = np.array([on_host[one.gradient] for one in passes if one.gradient is not None])
+    largest = forward[:, 2].max(axis=0)
+    squares = np.square(norms / loss_scale).sum(0) if len(norms) else np.full_like(largest, MISSING)
+    return np.stack([squares, *forward[:, :2].sum(axis=0), largest])
 
 
 def _combined(ranks: Floats, batches: int) -> Floats:

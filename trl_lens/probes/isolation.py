@@ -65,6 +65,22 @@ def undisturbed(model: nn.Module) -> Iterator[RandomState]:
 
 
 @contextmanager
+def all_32_bits() -> Iterator[None]:
+    """TF32 rounds the weights to 11 bits as it multiplies, which drowns small offsets in noise."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
+    rounding = [backend for backend in backends if backend.fp32_precision == "tf32"]
+    for backend in rounding:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend in rounding:
+            backend.fp32_precision = "none"  # It may have been inherited, and should be again.
+            if backend.fp32_precision != "tf32":
+                backend.fp32_precision = "tf32"
+
+
+@contextmanager
 def _without_ddp() -> Iterator[None]:
     """DDP's `forward` talks to the other ranks, and then expects a real backward pass.
 

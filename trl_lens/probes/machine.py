@@ -1,11 +1,16 @@
 """The batch's size, the step's time, memory, and the lens's own cost."""
 
+import os
+from functools import cache
+
 import psutil
 import torch
 
 from trl_lens.probes.probe import Step
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import MACHINE
+
+_process = cache(psutil.Process)
 
 
 def machine_frame(
@@ -18,7 +23,7 @@ def machine_frame(
         supervised_tokens=step.tokens.get("supervised_tokens"),
         step_seconds=training_seconds,
         tokens_per_second=None if tokens is None else tokens / training_seconds,
-        host_memory_gib=psutil.Process().memory_info().rss / 2**30,
+        host_memory_gib=_process(os.getpid()).memory_info().rss / 2**30,
         device_memory_gib=_device_memory_gib(device),
         lens_seconds=lens_seconds,
     )

@@ -4,7 +4,7 @@ from itertools import combinations
 
 import numpy as np
 
-from trl_lens.numerics.sketches import fold
+from trl_lens.numerics.sketches import fold_each
 from trl_lens.numerics.tensors import joined, norms, to_host
 from trl_lens.probes.bench import Bench, bench_for
 from trl_lens.probes.budgets import Job
@@ -79,5 +79,5 @@ class Objectives(Probe):
 
 def _norms_and_folds(bench: Bench, loss: Loss) -> tuple[Floats, Floats]:
     _, gradients = bench.gradient(of=loss)
-    each, folds = to_host(norms(gradients), joined([fold(gradient) for gradient in gradients]))
+    each, folds = to_host(norms(gradients), joined(fold_each(gradients)))
     return each.astype(np.float64), folds.reshape(len(gradients), -1).astype(np.float64)

@@ -1,7 +1,9 @@
 """What each block and branch adds to the residual stream, forward and backward."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +11,9 @@ import torch
 from torch import Tensor
 
 from trl_lens.anatomy.anatomy import Block
-from trl_lens.anatomy.taps import BlockPass, Crossing
-from trl_lens.numerics.tensors import to_host
+from trl_lens.anatomy.taps import BlockPass, Crossing, Tap
+from trl_lens.numerics.stream import Change, changes, median_ratio
+from trl_lens.numerics.tensors import host_copies
 from trl_lens.probes.probe import Step
 from trl_lens.probes.weights import Weights
 from trl_lens.schema.frames import MISSING, Floats
@@ -24,18 +27,15 @@ _COLUMNS = (
     "max_activation",
     "grad_norm",
 )
-# A median over ranks is taken from this many of each rank's quantiles.
-_QUANTILES = 64
 
 
 @dataclass
 class _Pass:
-    """One micro-batch's figures for `y = x + f(x)`."""
+    """One micro-batch's figures for `y = x + f(x)`, on the device."""
 
     awaits_gradient: bool
     largest: Tensor
-    by_token: Tensor | None = None
-    """(3, real tokens): norm(y - x) / norm(x), cos(x, y) and x . y / y . y."""
+    change: Tensor | None
     backward: dict[str, Tensor] = field(default_factory=dict)
     """The inner products `yy`, `yx` and `xx` of the gradients at y and at x."""
 
@@ -43,12 +43,8 @@ class _Pass:
 class _Sums(NamedTuple):
     """One rank's figures for a branch."""
 
-    largest: float
-    tokens: int
-    ratios: Floats
-    """Each stands for an equal number of the tokens."""
-    cosines: float
-    reuses: float
+    largest: list[float]
+    changes: list[Change]
     backward: dict[str, float]
 
 
@@ -66,19 +62,27 @@ class ResidualTally:
 
     def observe(self, seen: BlockPass) -> None:
         # A convolutional block has no attention or MLP to tell apart.
-        for crossing in seen.crossings[:1] if seen.block.is_convolutional else seen.crossings:
-            found = _forward(crossing, seen)
+        crossings = seen.crossings[:1] if seen.block.is_convolutional else seen.crossings
+        for crossing, found in zip(crossings, _forward(crossings, seen), strict=True):
             _listen(crossing, found)
             self._passes[seen.block][crossing.branch].append(found)
 
     def share(self, step: Step, weights: Weights) -> _Share:
-        blocks, rows = weights.anatomy.blocks, {}
-        for block in blocks:
-            for branch, passes in self._passes.get(block, {}).items():
-                # A pass that had gradients enabled and never got one was not trained on.
-                if trained := [one for one in passes if one.backward or not one.awaits_gradient]:
-                    thin = weights.ranks.size > 1
-                    rows[block.name, branch] = _summed(trained, step.backward.loss_scale, thin)
+        blocks = weights.anatomy.blocks
+        # A pass that had gradients enabled and never got one was not trained on.
+        trained = {
+            (block.name, branch): [one for one in passes if one.backward or not one.awaits_gradient]
+            for block in blocks
+            for branch, passes in self._passes.get(block, {}).items()
+        }
+        on_host = host_copies(
+            part
+            for passes in trained.values()
+            for one in passes
+            for part in (one.largest, one.change, *one.backward.values())
+        )
+        scale = step.backward.loss_scale
+        rows = {key: _summed(passes, on_host, scale) for key, passes in trained.items() if passes}
         return _Share(rows, {block.name: block.is_convolutional for block in blocks})
 
     def emit(self, step: Step, weights: Weights, shares: list[_Share]) -> None:
@@ -118,29 +122,41 @@ class ResidualTally:
             step.gap_in(places, what, reason)
 
 
-def _forward(crossing: Crossing, seen: BlockPass) -> _Pass:
-    def tokens(stream: Tensor) -> Tensor:
-        features_last = stream.movedim(1, -1) if seen.block.is_convolutional else stream
+def _forward(crossings: list[Crossing], seen: BlockPass) -> list[_Pass]:
+    """All of a block's at once, since they share their ends and a launch is dear."""
+    real = None if seen.real_tokens is None else seen.real_tokens.flatten()
+
+    @cache
+    def tokens(tap: Tap) -> Tensor:
+        features_last = tap.value.movedim(1, -1) if seen.block.is_convolutional else tap.value
         return features_last.reshape(-1, features_last.shape[-1])
 
-    y = tokens(crossing.after.value)
-    real = None if seen.real_tokens is None else seen.real_tokens.flatten()
-    largest = torch.maximum(y.amax(dim=1), -y.amin(dim=1))
-    if real is not None:
-        largest = largest.masked_fill(~real, 0)
-    found = _Pass(crossing.after.gradient.expected, largest.max())
-    if crossing.before.value.shape == crossing.after.value.shape:
-        x = tokens(crossing.before.value)
-        x_norm, y_norm, overlap = x.norm(dim=1), y.norm(dim=1), torch.linalg.vecdot(x, y)
-        figures = [(y - x).norm(dim=1) / x_norm, overlap / (x_norm * y_norm), overlap / y_norm**2]
-        # A token of all zeros has no direction.
-        counted = (x_norm != 0) & (y_norm != 0)
-        found.by_token = torch.stack(figures)[:, counted if real is None else counted & real]
-    return found
+    @cache
+    def lengths(tap: Tap) -> Tensor:
+        return torch.linalg.vector_norm(tokens(tap), dim=1)
+
+    @cache
+    def largest(tap: Tap) -> Tensor:
+        each = torch.maximum(tokens(tap).amax(dim=1), -tokens(tap).amin(dim=1))
+        return (each if real is None else each.where(real, 0)).max()
+
+    ends = [(c.before, c.after) for c in crossings if c.before.value.shape == c.after.value.shape]
+    found = {}
+    if ends:
+        sides = [
+            (lengths(x), lengths(y), torch.linalg.vector_norm(tokens(y) - tokens(x), dim=1))
+            for x, y in ends
+        ]
+        x, y, written = map(torch.stack, zip(*sides, strict=True))
+        found = dict(zip(ends, changes(x, y, written, real), strict=True))
+    return [
+        _Pass(c.after.gradient.expected, largest(c.after), found.get((c.before, c.after)))
+        for c in crossings
+    ]
 
 
 def _listen(crossing: Crossing, found: _Pass) -> None:
-    splits = crossing.before.gradient.expected and found.by_token is not None
+    splits = crossing.before.gradient.expected and found.change is not None
     waiting: list[Tensor] = []
 
     def at_output(g_y: Tensor) -> None:
@@ -160,34 +176,29 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
     return torch.dot(first.reshape(-1), second.reshape(-1))
 
 
-def _summed(passes: list[_Pass], loss_scale: float, thin: bool) -> _Sums:
-    by_token = [one.by_token for one in passes if one.by_token is not None]
-    products = [(name, value) for one in passes for name, value in one.backward.items()]
-    largest, figures, *values = to_host(
-        torch.stack([one.largest for one in passes]).max(),
-        torch.cat(by_token, dim=1) if by_token else torch.empty(3, 0),
-        *(value for _, value in products),
-    )
+def _summed(passes: list[_Pass], on_host: Mapping[Tensor, Floats], loss_scale: float) -> _Sums:
     backward: dict[str, float] = defaultdict(float)
-    for (name, _), value in zip(products, values, strict=True):
-        backward[name] += float(value) / loss_scale**2
-    ratios, tokens = figures[0], figures.shape[1]
-    if thin and tokens > _QUANTILES:
-        ratios = np.quantile(ratios, (np.arange(_QUANTILES, dtype=np.float32) + 0.5) / _QUANTILES)
-    cosines, reuses = figures[1:].sum(axis=1, dtype=np.float64)
-    return _Sums(float(largest), tokens, ratios, cosines, reuses, dict(backward))
+    for one in passes:
+        for name, product in one.backward.items():
+            backward[name] += float(on_host[product]) / loss_scale**2
+    return _Sums(
+        [float(on_host[one.largest]) for one in passes],
+        [Change.of(on_host[one.change]) for one in passes if one.change is not None],
+        dict(backward),
+    )
 
 
 def _row(ranks: list[_Sums], batches: int) -> dict[str, float]:
     yy, yx, xx = (
-        float(np.mean([own.backward.get(name, 0) for own in ranks])) for name in ("yy", "yx", "xx")
+        sum(own.backward.get(name, 0) for own in ranks) / len(ranks) for name in ("yy", "yx", "xx")
     )
-    row = {"max_activation": float(np.max([own.largest for own in ranks]))}
-    if tokens := sum(own.tokens for own in ranks):
+    row = {"max_activation": float(np.max([each for own in ranks for each in own.largest]))}
+    if passes := [change for own in ranks for change in own.changes if change.tokens]:
+        tokens = sum(one.tokens for one in passes)
         row.update(
-            write_ratio=_median([own for own in ranks if own.tokens]),
-            influence=1 - sum(own.cosines for own in ranks) / tokens,
-            feature_reuse=sum(own.reuses for own in ranks) / tokens,
+            write_ratio=median_ratio(passes),
+            influence=sum(one.influence for one in passes) / tokens,
+            feature_reuse=sum(one.reuse for one in passes) / tokens,
         )
     if any(own.backward for own in ranks):
         # Each rank's loss is averaged with the others' only after its backward pass.
@@ -195,12 +206,3 @@ def _row(ranks: list[_Sums], batches: int) -> dict[str, float]:
     if xx != 0:
         row["skip_share"] = yx / xx
     return row
-
-
-def _median(ranks: list[_Sums]) -> float:
-    ratios = np.concatenate([own.ratios for own in ranks])
-    counts = np.concatenate([np.full(len(o.ratios), o.tokens / len(o.ratios)) for o in ranks])
-    order = ratios.argsort()
-    middles = counts[order].cumsum() - counts[order] / 2
-    median = np.interp(counts.sum() / 2, middles, ratios[order])
-    return float(np.nan if np.isnan(ratios).any() else median)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from trl_lens.anatomy.hooks import Hooks
-from trl_lens.numerics.sketches import fold, sample
-from trl_lens.numerics.tensors import joined, norms, to_host, wide
+from trl_lens.numerics.sketches import fold_each, sample
+from trl_lens.numerics.tensors import joined, norms, to_host
 from trl_lens.probes.probe import Probe, Step, Subject
 from trl_lens.schema.frames import MISSING, Floats, is_missing
 from trl_lens.schema.tables import OPTIMIZER, TOWERS, UPDATES
@@ -33,7 +33,7 @@ class Updates(Probe):
         super().__init__(subject)
         self._previous: dict[int, Tensor] = {}
         self._products: Floats = np.empty((3, 0))
-        self._before: list[Tensor] | None = None
+        self._before: Tensor | None = None
         self._weight_norms = torch.empty(0)
         self._clipped_norm: Tensor | None = None
         self._hooks = Hooks()
@@ -43,17 +43,15 @@ class Updates(Probe):
         if not (step.sampled or step.next_is_sampled):
             return
         weights = self.weights
-        folds = {
-            index: fold(gradient) / step.backward.gradient_scale
-            for index, gradient in weights.gradients().items()
-        }
+        gradients = weights.gradients()  # A loss scale cancels out of the cosines.
+        folds = dict(zip(gradients, fold_each(list(gradients.values())), strict=True))
         if step.next_is_sampled:
             self._previous = folds
         if not step.sampled:
             return
         values = list(weights.counted_of(weights.values()).values())
         self._products = self._inner_products(folds, previous)
-        self._before = [sample(value).clone() for value in values]
+        self._before = joined([sample(value) for value in values], weights.dtype)
         self._weight_norms, self._clipped_norm = norms(values), None
         if opaque := weights.census.storage.opaque:
             step.gap("optimizer.clip_factor", opaque)
@@ -66,17 +64,16 @@ class Updates(Probe):
         if before is None:
             return
         values = self.weights.counted_of(self.weights.values())
-        moves = [
-            sample(value).to(wide(old.dtype)) - old
-            for value, old in zip(values.values(), before, strict=True)
-        ]
-        counts = joined([torch.count_nonzero(move) for move in moves])
-        sampled_norms, changed, weight_norms = to_host(norms(moves), counts, self._weight_norms)
+        samples = [sample(value) for value in values.values()]
+        lengths = [len(each) for each in samples]
+        moves = joined(samples, before.dtype).sub_(before)
+        lengths_moved = norms(moves.split(lengths))
+        # Once they are ones and zeros, the square of their norm counts them.
+        counts = norms(moves.ne_(0).split(lengths)).square().round()
+        moved, changed, weight_norms = to_host(lengths_moved, counts, self._weight_norms)
         sizes = np.array([value.numel() for value in values.values()])
-        stands_for = sizes / np.maximum([len(move) for move in moves], 1)
-        figures = np.array(
-            [sampled_norms * np.sqrt(stands_for), weight_norms, changed * stands_for]
-        )
+        stands_for = sizes / np.maximum(lengths, 1)
+        figures = np.array([moved * np.sqrt(stands_for), weight_norms, changed * stands_for])
         clipped = None if self._clipped_norm is None else float(self._clipped_norm)
         share: _Share = self.weights.spread(values, figures, 0), self._products, clipped
         self.pool(share, partial(self._combine, step))
@@ -130,7 +127,7 @@ class Updates(Probe):
         products = np.empty((3, 0))
         if both:
             a, b = (joined([folds[i] for i in both]).view(len(both), -1) for folds in (now, before))
-            products = np.array(to_host((a * b).sum(1), (a * a).sum(1), (b * b).sum(1)))
+            products = np.array(to_host(*map(torch.linalg.vecdot, (a, a, b), (b, a, b))))
         return self.weights.spread(both, products, 0)
 
     def _emit_towers(self, step: Step, gradient_norms: Floats, update_norms: Floats) -> None:

@@ -113,8 +113,11 @@ class Crew:
     def _call(self, phase: Callable[[Probe], None], step: Step) -> None:
         with self._quietly():
             for name, probe in list(self._probes.items()):
-                with self._containing(name, step):
+                try:
                     phase(probe)
+                except Exception:  # Only now: this runs seventy times a step.
+                    with self._containing(name, step):
+                        raise
 
     def _together(self, work: Callable[[Probe], None], step: Step, names: list[str]) -> None:
         """A rank that has just dropped one of `names` still takes part, to say so."""
