@@ -93,17 +93,18 @@ def training(
             yield step
 
 
-def event_bytes(folder: Path) -> float:
-    """A step's, once the names have been sent. Each step is a chunk, as when steps are slow."""
+def event_bytes(folder: Path) -> tuple[float, float]:
+    """A step's, and what the names add early on. Each step is a chunk, as when steps are slow."""
     sizes = []
     with mock.patch.object(events, "_SECONDS_BETWEEN_WRITES", 0.01):
         for step in training(folder, 32, 32, 501):
             time.sleep(0.02)
-            if step in (100, 500):
+            if step in (200, 500):
                 sizes.append(sum(file.stat().st_size for file in folder.rglob("events*")))
             if step == 500:
                 break
-    return (sizes[1] - sizes[0]) / 400
+    each = (sizes[1] - sizes[0]) / 300
+    return each, sizes[0] - 200 * each
 
 
 def waits_by_step(folder: Path, steps: int) -> dict[int, int]:
@@ -130,8 +131,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for step, mib, peak in resident_mib(Path(scratch, "long")):
             print(f"Memory after step {step:,}: {mib:,.0f} MiB, at most {peak:,.0f}", flush=True)
-        size = event_bytes(Path(scratch, "events"))
-        print(f"Events for 32 blocks of 32 heads: {size:,.0f} bytes a step", flush=True)
+        each, once = event_bytes(Path(scratch, "events"))
+        print(f"Events for 32 blocks of 32 heads: {each:,.0f} bytes a step, and {once:,.0f} once")
         waits = Counter(waits_by_step(Path(scratch, "waits"), 1000).values())
         print(f"Unsampled steps, by their number of waits: {dict(waits)}", flush=True)
 

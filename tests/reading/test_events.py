@@ -76,6 +76,15 @@ def test_names_are_sent_once():
     assert len(second) < 300 * 4 + 100
 
 
+def test_losing_the_names_costs_nine_frames_at_most():
+    encoder, decoder, read = Encoder(Start("run", 1)), Decoder(), []
+    frames = [GRADIENTS.at(step, parameter=["a", "b"], grad_norm=1.0) for step in range(1, 13)]
+    for chunk in [encoder.encode([frame]) for frame in frames][1:]:
+        with suppress(codec.UnreadableChunkError):
+            read += decoder.decode(chunk)[1][0].steps.tolist()
+    assert read == [10, 11, 12]
+
+
 def test_tensorboards_own_reader_accepts_the_file(tmp_path):
     path = write_steps(tmp_path, [1, 2])
     events = [Event.FromString(record) for record in RawEventFileLoader(str(path)).Load()]

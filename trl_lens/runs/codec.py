@@ -17,8 +17,8 @@ FORMAT = 1
 MOST_ROWS = 1 << 26
 """In one frame, over all its steps."""
 
-# Labels are sent again after this many chunks, which bounds what one damaged chunk can cost.
-_CHUNKS_BETWEEN_LABELS = 200
+# A reader keeps the labels that it has seen. They are repeated in case their chunk was damaged.
+_USES_WITH_LABELS = {10**power for power in range(10)}
 _INDEX = re.compile(r"[0-9]{0,18}")
 
 
@@ -36,17 +36,14 @@ class Start:
 
 
 class Encoder:
-    """Encodes the chunks of one start, leaving out labels that it has just sent."""
+    """Encodes the chunks of one start, leaving out labels that it has sent."""
 
     def __init__(self, start: Start) -> None:
         self._start = start
-        self._chunks = 0
-        self._sent: dict[str, tuple[Labels, int]] = {}
+        self._sent: dict[str, tuple[Labels, int, int]] = {}
+        """By table: its last labels, their hash, and how many frames have had them."""
 
     def encode(self, frames: Iterable[Frame]) -> bytes:
-        if self._chunks % _CHUNKS_BETWEEN_LABELS == 0:
-            self._sent.clear()
-        self._chunks += 1
         chunk = lens_pb2.Chunk(
             format=FORMAT,
             run_id=self._start.run_id,
@@ -63,13 +60,14 @@ class Encoder:
     def _message(self, frame: Frame) -> lens_pb2.Frame:
         message = lens_pb2.Frame(table=frame.table, steps=frame.steps.tolist(), rows=frame.rows)
         if frame.labels:
-            labels, labels_id = self._sent.get(frame.table, (None, 0))
+            labels, labels_id, uses = self._sent.get(frame.table, (None, 0, 0))
             if labels != frame.labels:
+                digest = hashlib.blake2b(repr(frame.labels).encode(), digest_size=8).digest()
+                labels_id, uses = int.from_bytes(digest) or 1, 0
+            self._sent[frame.table] = (frame.labels, labels_id, uses + 1)
+            if uses + 1 in _USES_WITH_LABELS:
                 for column, entries in frame.labels.items():
                     message.labels.add(column=column, entries=entries)
-                digest = hashlib.blake2b(repr(frame.labels).encode(), digest_size=8).digest()
-                labels_id = int.from_bytes(digest) or 1
-                self._sent[frame.table] = (frame.labels, labels_id)
             message.labels_id = labels_id
         for column, values in frame.values.items():
             if values.dtype == np.float32:
