@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from benchmarks.pretrained import METHODS, MODELS, batches, load, loss_of
 from trl_lens.anatomy.anatomy import Anatomy
 from trl_lens.anatomy.names import plain_parameters
-from trl_lens.numerics.sampling import SIDE
+from trl_lens.numerics.interpolation import SIDE
 from trl_lens.probes.bench import bench_for
 from trl_lens.probes.landscape.drawing import Easel
 from trl_lens.probes.landscape.slope import check_slope

@@ -110,10 +110,11 @@ def test_the_random_walk_baseline_is_that_of_a_real_one(points):
     [
         (lambda x, y: np.logaddexp(0, 3 * x - y) + 0.2 * y**2, 0.02),
         (lambda x, y: np.log(1 + 4 * x**2 + y**2 + x * y), 0.02),
+        (lambda x, y: x + y**2 + np.exp(-6 * ((x - 1) ** 2 + (y - 0.7) ** 2)), 0.01),
         (lambda x, y: abs(x - 0.3) + y**2, 0.1),
         (lambda x, y: x**2 + np.sin(40 * x) * np.sin(37 * y), 2),
     ],
-    ids=["softplus", "saturating", "kink", "rough"],
+    ids=["softplus", "saturating", "steep in one corner", "kink", "rough"],
 )
 def test_a_sampled_grid_is_within_its_stated_error(function, worst):
     axis, calls = ranges.symmetric(1.0), []

@@ -175,7 +175,7 @@ class BranchWatch:
 
     def _opaque(self) -> _Origin:
         """A custom kernel's or a collective's result counts as a branch of the newest stream."""
-        writes = {origin.last_write for origin in self._origins.values()} - {None}
+        writes = {origin.last_write for origin in self._origins.values() if origin.last_write}
         return _Origin(next(iter(writes - {w.previous for w in writes}), None), on_stream=False)
 
     def _tap(self, tensor: Tensor) -> Tap:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trl_lens.schema.frames import Floats
 
-_PIECE = 1 << 18
+_PIECE = 1 << 16
 # A direction this much shorter than the longest, in squared length, is rounding error.
 _NEGLIGIBLE = 1e-10
 
@@ -35,8 +35,9 @@ def gram(snapshots: Sequence[Tensor], centre: Sequence[Tensor], counted: Sequenc
     for index, _, differences in _differences(snapshots, centre):
         if counted[index]:
             precise = differences.double()
-            total += precise @ precise.T
-    return total.numpy()
+            for row, vector in enumerate(precise):  # Quicker than one product of so few rows.
+                total[row, row:].addmv_(precise[row:], vector)
+    return (total + total.triu(1).T).numpy()
 
 
 def combine(weights: Floats, snapshots: Sequence[Tensor], centre: Sequence[Tensor]) -> Tensor:

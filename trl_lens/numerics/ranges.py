@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trl_lens.numerics.sampling import SIDE
+from trl_lens.numerics.interpolation import SIDE
 from trl_lens.schema.frames import Floats
 
 _MARGIN = 0.2

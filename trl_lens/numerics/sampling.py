@@ -8,10 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from trl_lens.numerics.interpolation import Kernel, likeliest_kernel
+from trl_lens.numerics.interpolation import PLACES, SIDE, Interpolation
 from trl_lens.schema.frames import Floats
-
-SIDE = 25
 
 _FIRST_POINTS = [*product((0, 12, 24), repeat=2), *product((5, 19), repeat=2)]
 _POINTS_A_ROUND = 4
@@ -21,8 +19,6 @@ _CHECKS = 8
 _SAFETY_OF_CHECKS = 2.0
 _SAFETY_OF_LEFT_OUT = 1.5
 _GOOD_ENOUGH = 0.018
-
-_UNIT_SQUARE = np.array([(x, y) for y, x in product(np.linspace(0, 1, SIDE), repeat=2)])
 
 
 @dataclass(frozen=True)
@@ -50,19 +46,18 @@ def sample_grid(
     values = np.where(measured, centre, np.nan)
     chosen = [i for column, row in _FIRST_POINTS if not measured[i := row * SIDE + column]]
     first = np.isin(np.arange(len(values)), chosen)
-    guess = np.full_like(values, np.nan)
+    guess: Floats = np.full_like(values, np.nan)
     misses: list[float] = []
     while True:
         values[chosen] = [function(float(x[index]), float(y[index])) for index in chosen]
         measured[chosen] = True
         misses += [miss for miss in abs(values[chosen] - guess[chosen]) if np.isfinite(miss)]
         known = np.isfinite(values)
-        kernel = likeliest_kernel(_UNIT_SQUARE[known], values[known])
-        guess = kernel.predict(_UNIT_SQUARE[known], values[known], _UNIT_SQUARE)
-        span = np.ptp(values[known])
+        fit = Interpolation(np.flatnonzero(known), values[known])
+        guess, span = fit.values, np.ptp(values[known])
         # Leaving out each point in turn remembers a narrow feature that the newest checks missed.
         # The first points are spared, since without a corner there is only extrapolation.
-        left_out = kernel.left_out_errors(_UNIT_SQUARE[known], values[known])[~first[known]]
+        left_out = fit.left_out_errors[~first[known]]
         worst = max(
             _SAFETY_OF_CHECKS * max(misses[-_CHECKS:], default=span),
             _SAFETY_OF_LEFT_OUT * left_out.max(initial=0),
@@ -73,16 +68,7 @@ def sample_grid(
         left = most - int(measured.sum())
         if settled or left <= 0:
             break
-        chosen = _least_known(kernel, measured, min(_POINTS_A_ROUND, left))
-    nearest = values[measured][KDTree(_UNIT_SQUARE[measured]).query(_UNIT_SQUARE)[1]]
+        chosen = fit.least_known(np.flatnonzero(measured).tolist(), min(_POINTS_A_ROUND, left))
+    nearest = values[measured][KDTree(PLACES[measured]).query(PLACES)[1]]
     filled = np.where(measured | ~np.isfinite(nearest), nearest, guess)
     return Grid(x, y, filled, measured, float(error))
-
-
-def _least_known(kernel: Kernel, measured: NDArray[np.bool_], count: int) -> list[int]:
-    taken, chosen = measured.copy(), []
-    for _ in range(count):
-        uncertainty = kernel.uncertainty(_UNIT_SQUARE[taken], _UNIT_SQUARE)
-        chosen.append(int(np.where(taken, -np.inf, uncertainty).argmax()))
-        taken[chosen[-1]] = True
-    return chosen

@@ -88,7 +88,7 @@ def _fold_rows(stack: Tensor) -> Tensor:
     rows, left_over = divmod(stack.shape[1], WIDTH)
     signs = _signs(rows + 1, 0, stack.device, stack.dtype)
     matrices = stack[:, : rows * WIDTH].unflatten(1, (rows, WIDTH))
-    folded = matrices.mul_(signs[:rows, None]).sum(dim=1, dtype=wide(stack.dtype))
+    folded: Tensor = matrices.mul_(signs[:rows, None]).sum(dim=1, dtype=wide(stack.dtype))
     folded[:, :left_over].addcmul_(stack[:, rows * WIDTH :], signs[rows:])
     return folded
 

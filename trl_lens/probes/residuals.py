@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -133,7 +133,7 @@ def _forward(crossings: list[Crossing], seen: BlockPass) -> list[_Pass]:
 
     @cache
     def lengths(tap: Tap) -> Tensor:
-        return torch.linalg.vector_norm(tokens(tap), dim=1)
+        return cast(Tensor, tokens(tap).norm(dim=1))
 
     @cache
     def largest(tap: Tap) -> Tensor:
@@ -143,10 +143,7 @@ def _forward(crossings: list[Crossing], seen: BlockPass) -> list[_Pass]:
     ends = [(c.before, c.after) for c in crossings if c.before.value.shape == c.after.value.shape]
     found = {}
     if ends:
-        sides = [
-            (lengths(x), lengths(y), torch.linalg.vector_norm(tokens(y) - tokens(x), dim=1))
-            for x, y in ends
-        ]
+        sides = [(lengths(x), lengths(y), (tokens(y) - tokens(x)).norm(dim=1)) for x, y in ends]
         x, y, written = map(torch.stack, zip(*sides, strict=True))
         found = dict(zip(ends, changes(x, y, written, real), strict=True))
     return [
