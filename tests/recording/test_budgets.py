@@ -26,3 +26,18 @@ def test_paced_jobs_stay_within_the_budget_and_none_starves(
         assert clock[0] <= 0.05 * step
     assert ran == set(costs)
     assert clock[0] > 0.03 * step
+
+
+@pytest.mark.parametrize(
+    ("share", "routine", "told"), [(0.05, 0.07, "7.0%"), (0.05, 0.04, ""), (0, 0.07, "")]
+)
+def test_only_routine_work_overruns_a_budget(share, routine, told, monkeypatch):
+    clock = iter([0.0, 50.0])
+    monkeypatch.setattr(budgets, "perf_counter", lambda: next(clock))
+    budget = TimeBudget(share)
+    with budget.spending(Job.UNPACED):
+        budget.count_step(1.0, 50 + routine)
+    assert budget.overrun() == ""
+    for _ in range(199):
+        budget.count_step(1.0, routine)
+    assert (f"adds {told}" in budget.overrun()) == bool(told)

@@ -141,3 +141,9 @@ def test_forgetting_after_step_is_told_and_loses_no_step(tmp_path, caplog):
             lens.after_backward(loss)
     assert only_run(tmp_path).table("steps")["step"].tolist() == [1, 2, 3, 4]
     assert ["without after_step" in message for message in warnings_of(caplog)] == [True]
+
+
+def test_a_budget_that_routine_work_uses_up_is_told_once(tmp_path, caplog):
+    run = fit(residual_stack(), tmp_path, BATCHES * 52, time_budget=1e-9, enable_3d=False)
+    assert ["sample_every" in message for message in warnings_of(caplog)] == [True]
+    assert run.table("not_measured").query("what == 'time_budget'")["step"].tolist() == [200]

@@ -29,6 +29,8 @@ class Job(Enum):
 
 # The same work takes longer on a busy machine, or on a longer batch.
 _CAUTION = 1.25
+# By then, what the lens does once at the start no longer weighs much.
+_STEPS_BEFORE_JUDGING = 200
 
 
 class TimeBudget:
@@ -53,12 +55,26 @@ class TimeBudget:
         share, passes = job.value
         if not self._steps:
             return False
-        routine = self._lens_seconds - sum(self._spent.values())
-        spare = self._share * self._training_seconds - max(routine, 0.0)
+        spare = self._share * self._training_seconds - self._routine_seconds
         # A forward pass is at most half of a step.
         pass_seconds = self.pass_seconds or self._training_seconds / self._steps / 2
         cost = self._last_cost.get(job, passes * pass_seconds)
         return self._spent[job] + _CAUTION * cost <= share * spare
+
+    def overrun(self) -> str:
+        """Why nothing is left for the paced jobs, if nothing is. A budget of 0 asks for that."""
+        is_over = self._routine_seconds > self._share * self._training_seconds > 0
+        if not is_over or self._steps < _STEPS_BEFORE_JUDGING:
+            return ""
+        return (
+            f"Routine recording adds {self._routine_seconds / self._training_seconds:.1%} to "
+            f"training, over time_budget={self._share:g}, so what sets its own pace waits for the "
+            "end. A larger sample_every costs less, and plot_frequency draws surfaces regardless."
+        )
+
+    @property
+    def _routine_seconds(self) -> float:
+        return max(self._lens_seconds - sum(self._spent.values()), 0.0)
 
     @contextmanager
     def spending(self, job: Job) -> Iterator[None]:

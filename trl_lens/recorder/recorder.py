@@ -68,6 +68,7 @@ class Recorder:
         self._awaits_backward = False
         self._last_step: Step | None = None
         self._lens_seconds = 0.0
+        self._overrun = False
         self._termination = Termination(self._terminated) if self.outlet.speaks else None
         self.event("started")
         self.restart_clock()
@@ -189,5 +190,8 @@ class Recorder:
         training = ended - self._step_began - lens
         self._time.count_step(training, lens)
         self._step_began, self._lens_seconds = ended, 0.0
+        if not self._overrun and (reason := self._time.overrun()):
+            self._overrun = True
+            self.outlet.warn("time_budget", reason)
         with self._working(), self.outlet.containing(MACHINE.name):
             self.outlet.write([machine_frame(step, self._device, training, lens)])

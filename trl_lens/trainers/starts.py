@@ -53,7 +53,7 @@ def note_weights(state: TrainerState, model: nn.Module) -> None:
 def _weight_scale(model: nn.Module) -> float:
     """The geometric mean of the trainable tensors' norms, in which a small tensor counts too."""
     each = norms([p.detach() for p in model.parameters() if p.requires_grad])
-    return float(each.double().clamp(min=1e-12).log().mean().exp())
+    return float(each.cpu().double().clamp(min=1e-12).log().mean().exp())
 
 
 def _steps_taken(trainer: Trainer) -> int | None:
