@@ -24,16 +24,29 @@ from tests.support.recording import failures, flat_weights, only_run, reasons
 from tests.support.trainers import tiny_trainer
 from trl_lens.probes.bench import Bench
 from trl_lens.probes.heads import HeadTally
+from trl_lens.ranks.shards import local
 from trl_lens.recorder import steering
 
 LAYOUTS = {"ddp": {"ddp": True}, "fsdp": {"fsdp_size": 2}, "tp": {"tp_size": 2}}
+# On a CPU, Accelerate refuses a Trainer with tensor parallelism.
+TRAINERS = [("sft", "ddp"), ("dpo", "ddp"), ("sft", "fsdp")]
 
 
-def train_with_trainer(kind, folder, scratch, rows):
+def train_with_trainer(kind, layout, folder, scratch):
+    """Under the lens if there is a `folder`. Returns the local weights."""
     monitor = trl_lens.TrainingMonitor(save_path=folder, plot_frequency=3, time_budget=0)
-    model = tiny_model("llama", attention_dropout=0.0)
-    arguments = {"per_device_train_batch_size": rows, "optim": "sgd", "learning_rate": 0.05}
-    tiny_trainer(kind, scratch, model=model, callbacks=[monitor], **arguments).train()
+    trainer = tiny_trainer(
+        kind,
+        scratch,
+        model=tiny_model("llama", attention_dropout=0.0),
+        callbacks=[monitor] if folder else [],
+        sizes=LAYOUTS[layout] if layout == "fsdp" else None,
+        per_device_train_batch_size=4 if layout == "alone" else 2,
+        optim="sgd",
+        learning_rate=0.05,
+    )
+    trainer.train()
+    return [local(parameter).detach() for parameter in trainer.model.parameters()]
 
 
 def train_steered(folder, scratch):
@@ -139,9 +152,11 @@ def jobs(folder, rank):
     train_pipeline(folder / "pipeline", rank)
     scratch = folder / str(rank)
     scratch.mkdir()
-    for kind in ("sft", "dpo"):
-        train_with_trainer(kind, folder / kind, folder / "scratch", rows=2)
     train_steered(folder / "steered", scratch)
+    for kind, layout in TRAINERS:
+        outputs = (None, folder / f"{kind}_{layout}")
+        weights = (train_with_trainer(kind, layout, each, folder / "scratch") for each in outputs)
+        facts[f"{kind}_{layout}"] = are_identical(*weights)
     (scratch / "facts.json").write_text(json.dumps(facts))
 
 
@@ -170,16 +185,17 @@ def test_every_rank_trains_as_it_does_without_the_lens(folder, layout):
     assert [own[layout] for own in facts(folder)] == [True, True]
 
 
-@pytest.mark.parametrize("kind", ["sft", "dpo"])
-def test_a_trainer_under_ddp_agrees_with_one_process(folder, tmp_path, kind):
-    train_with_trainer(kind, tmp_path / "run", tmp_path, rows=4)
-    run, alone = only_run(folder / kind), only_run(tmp_path / "run")
+@pytest.mark.parametrize(("kind", "layout"), TRAINERS)
+def test_a_trainer_is_unchanged_and_agrees_with_one_process(folder, tmp_path, kind, layout):
+    assert [own[f"{kind}_{layout}"] for own in facts(folder)] == [True, True]
+    train_with_trainer(kind, "alone", tmp_path / "run", tmp_path)
+    run, alone = only_run(folder / f"{kind}_{layout}"), only_run(tmp_path / "run")
     assert failures(run) == {}
     for name in ("steps", "gradients", "heads"):
         assert_tables_agree(run, alone, name)
     assert_tables_agree(run, alone, "residuals", rtol=0.02)
     assert_tables_agree(run, alone, "surface", ["loss"], rtol=0.01, where="plane == 'path'")
-    assert run.table("noise")["batches"].tolist() == [2]
+    assert run.table("noise")["batches"].tolist() == ([2] if layout == "ddp" else [])
 
 
 def test_sharded_experts_agree_with_one_process(folder, tmp_path):

@@ -34,12 +34,15 @@ def vowels(completions, **_):
     return [float(sum(letter in "aeiou" for letter in text)) for text in completions]
 
 
-def _saved(model, folder):
+def _saved(model, folder, sizes=None):
     """TRL makes a reference model by loading the policy's again."""
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()  # Only the first rank writes.
+    if sizes:
+        sharding = tf.distributed.DistributedConfig(**sizes)
+        return type(model).from_pretrained(folder, distributed_config=sharding)
     return type(model).from_pretrained(folder).to(DEVICE)
 
 
@@ -75,16 +78,28 @@ KINDS = {
 
 
 def tiny_trainer(
-    kind, folder, *, family=None, model=None, lora=False, callbacks=(), base=None, **arguments
+    kind,
+    folder,
+    *,
+    family=None,
+    model=None,
+    lora=False,
+    callbacks=(),
+    base=None,
+    sizes=None,
+    **arguments,
 ):
-    """A trainer of `kind` for a few steps. `arguments` go to its config; `base` is a subclass."""
+    """A trainer of `kind` for a few steps.
+
+    `arguments` go to its config, `base` is a subclass, and `sizes` shard the model.
+    """
     trainer_class, config_class, own, data = KINDS[kind]
     if trainer_class is None:
         pytest.skip(f"This TRL has no trainer for {kind}.")
     family = family or ("t5" if kind == "seq2seq" else "gpt2")
     if model is None and kind == "reward":
         model = tiny_model(family, auto_class=tf.AutoModelForSequenceClassification, num_labels=1)
-    model = _saved(model or tiny_model(family), folder / "model")
+    model = _saved(model or tiny_model(family), folder / "model", sizes)
     if lora:
         task = {"reward": "SEQ_CLS", "seq2seq": "SEQ_2_SEQ_LM"}.get(kind, "CAUSAL_LM")
         adapter = peft.LoraConfig(
