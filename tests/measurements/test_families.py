@@ -8,6 +8,7 @@ import pandas as pd
 import peft
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import trl_lens
 from benchmarks.device import DEVICE
@@ -80,16 +81,23 @@ def test_checkpointing_counts_each_pass_once(reentrant, tmp_path):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_users_own_checkpointing(reentrant, tmp_path):
-    def checkpointed(model, batch):
-        x = model[0](batch["x"])
-        for block in model[1:-1]:
-            x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=reentrant)
-        return model[-1](x).square().mean()
+    class Masked(torch.nn.Sequential):
+        def forward(self, x, attention_mask, call):
+            stem, *blocks, head = self
+            x = stem(x)
+            for block in blocks:
+                x = call(block, x)
+            return head(x)[attention_mask == 1].square().mean()
 
-    model, batches = residual_stack(), [{"x": regression_batch()[0]}]
-    expected = reference.residuals(
-        copy.deepcopy(model), batches, lambda model, batch: model(batch["x"]).square().mean()
-    )
+    def plain(model, batch):
+        return model(**batch, call=lambda block, x: block(x))
+
+    def checkpointed(model, batch):
+        return model(**batch, call=partial(checkpoint, use_reentrant=reentrant))
+
+    model, rows = Masked(*residual_stack()), torch.arange(16, device=DEVICE)
+    batches = [{"x": regression_batch(n)[0], "attention_mask": rows < n} for n in (5, 12)]
+    expected = reference.residuals(copy.deepcopy(model), batches, plain)
     run = one_step(model, batches, tmp_path, checkpointed)
     assert_rows(run.table("residuals"), ["block", "branch"], expected)
 

@@ -63,7 +63,9 @@ def train_quantised(folder):
 
     def make(**bits):
         quantisation = tf.BitsAndBytesConfig(**bits)
-        load = partial(tf.AutoModelForCausalLM.from_pretrained, device_map=DEVICE, use_cache=False)
+        load = partial(
+            tf.AutoModelForCausalLM.from_pretrained, device_map=DEVICE.type, use_cache=False
+        )
         model = load(saved, quantization_config=quantisation)
         assert model.model.layers[0].mlp.up_proj.weight.element_size() == 1
         return with_adapter(model).train()
@@ -80,10 +82,10 @@ def test_lora_on_a_quantised_base(tmp_path):
 
 def test_a_model_that_device_map_has_split(tmp_path):
     saved = saved_model(tmp_path)
-    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm"], DEVICE)
-    places |= {"lm_head": DEVICE, "model.layers.0": DEVICE, "model.layers.1": "cpu"}
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm"], DEVICE.type)
+    places |= {"lm_head": DEVICE.type, "model.layers.0": DEVICE.type, "model.layers.1": "cpu"}
     split = model_of(saved)
-    accelerate.dispatch_model(split, places, force_hooks=True)
+    accelerate.dispatch_model(split, places, main_device="cpu", force_hooks=True)
     run_job(split, tmp_path / "split")
     run_job(model_of(saved), tmp_path / "whole")
     run, whole = only_run(tmp_path / "split"), only_run(tmp_path / "whole")

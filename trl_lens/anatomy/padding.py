@@ -14,10 +14,14 @@ from torch import Tensor, nn
 from trl_lens.anatomy.anatomy import Anatomy, Block
 from trl_lens.anatomy.hooks import Arguments, Hooks, Keywords
 from trl_lens.anatomy.names import ancestors
+from trl_lens.ranks.shards import local
 
 IGNORED_LABEL = -100
 
 _WANTED = ("attention_mask", "labels", "encoder_hidden_states")
+
+_Call = dict[str, Any]
+"""Those of a call's arguments that are wanted."""
 
 
 class Padding:
@@ -34,17 +38,25 @@ class Padding:
             module: list(inspect.signature(module.forward).parameters)
             for module in {module for holders in self._holders.values() for module in holders}
         }
-        self._open: dict[nn.Module, dict[str, Any]] = {}
+        self._open: dict[nn.Module, _Call] = {}
+        self._remembered: dict[tuple[Block, int], list[_Call]] = {}
 
     def attach(self, hooks: Hooks) -> None:
-        self._open.clear()
         for module in self._positions:
             hooks.before(module, self._enter)
             hooks.after(module, self._leave)
 
+    def forget(self) -> None:
+        self._open.clear()
+        self._remembered.clear()
+
+    def remember(self, block: Block, stream: Tensor) -> None:
+        """Reentrant checkpointing passes the same memory again, once the calls have closed."""
+        self._remembered[block, local(stream).data_ptr()] = self._around(block)
+
     def real_tokens(self, block: Block, stream: Tensor) -> Tensor | None:
         """True for each real token of `stream`, or None if all are."""
-        calls = [self._open[module] for module in self._holders[block] if module in self._open]
+        calls = self._around(block) or self._remembered.get((block, local(stream).data_ptr()), [])
 
         def fits(tensor: object) -> bool:
             return isinstance(tensor, Tensor) and tensor.shape == stream.shape[:-1]
@@ -60,6 +72,9 @@ class Padding:
                 counted_from_here = torch.ne(call["labels"], IGNORED_LABEL).flip(-1).cumsum(-1)
                 return torch.gt(counted_from_here.flip(-1), 0).to(stream.device)
         return None
+
+    def _around(self, block: Block) -> list[_Call]:
+        return [self._open[module] for module in self._holders[block] if module in self._open]
 
     def _enter(self, module: nn.Module, arguments: Arguments, keywords: Keywords) -> None:
         given = dict(zip(self._positions[module], arguments, strict=False)) | keywords

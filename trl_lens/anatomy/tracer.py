@@ -54,6 +54,7 @@ class Tracer:
 
     def detach(self) -> None:
         self._hooks.remove()
+        self._padding.forget()
         self._stop_watching()
 
     def _enter(self, module: nn.Module, arguments: Arguments, keywords: Keywords) -> None:
@@ -62,7 +63,11 @@ class Tracer:
         in_backward = torch._C._current_graph_task_id() != -1
         # Reentrant checkpointing is the exception: only its second pass has gradients.
         recomputing = in_backward and block in self._traced
-        if stream is None or self._watch or recomputing or not torch.is_grad_enabled():
+        if stream is None or self._watch or recomputing:
+            return
+        if not torch.is_grad_enabled():
+            if module.training:
+                self._padding.remember(block, stream)
             return
         if not in_backward:
             self._traced.add(block)
