@@ -122,8 +122,8 @@ def measure(arguments: argparse.Namespace, method: str) -> str:
             stack.enter_context(monitor(Side(arguments, method), folder, tiny))
             for monitor in (lens, *map(RIVALS.__getitem__, arguments.beside))
         ]
-        for side in sides:
-            side.step(tiny)
+        for side in sides:  # Or the first to be timed would pay for the memory of a real batch.
+            side.step(next(real))
         seconds = np.full((arguments.cycles * CYCLE, len(sides)), np.nan)
         for index, batch in enumerate(islice(real, len(seconds))):
             # The others cost the same on every step, so one step of a cycle is enough.

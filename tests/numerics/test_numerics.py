@@ -35,7 +35,7 @@ def test_a_fold_of_sixteen_bits_is_summed_in_thirty_two():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_tensors_folded_together_give_what_each_does_alone(dtype):
     torch.manual_seed(0)
-    shapes = [(3, 4000), (7,), (0,), (WIDTH,), (600, 300)] * 2 + [(400, 300)] * 40
+    shapes = [(3, 4000), (7,), (0,), (WIDTH,), (600, 300)] * 2 + [(100, 300)] * 150
     tensors = [torch.randn(shape).to(DEVICE, dtype) for shape in shapes]
     before = [tensor.clone() for tensor in tensors]
     torch.testing.assert_close(fold_each(tensors), [fold_each([t])[0] for t in before])

@@ -32,7 +32,7 @@ class _Limits(NamedTuple):
     """The most that is copied."""
 
 
-_ON_CPU, _ON_ACCELERATOR = _Limits(1 << 17, 1 << 22), _Limits(1 << 24, 1 << 25)
+_ON_CPU, _ON_ACCELERATOR = _Limits(1 << 15, 1 << 22), _Limits(1 << 24, 1 << 25)
 
 
 def fold_each(tensors: Sequence[Tensor]) -> list[Tensor]:

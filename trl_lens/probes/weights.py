@@ -130,8 +130,8 @@ class Weights:
         pieces = flat.split([shape.numel() for shape in self._shapes])
         return [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
 
-    def flatten(self, direction: Direction) -> Tensor:
-        flat = self.empty()
+    def flatten(self, direction: Direction, into: Tensor | None = None) -> Tensor:
+        flat = self.empty() if into is None else into
         for piece, tensor in zip(self.split(flat), direction, strict=True):
             piece.copy_(tensor.detach())
         return flat

@@ -59,9 +59,10 @@ class Trajectory:
         self._newest = step, folded, folded.to("cpu", non_blocking=True)
         # Spread over the run so far, so they are taken ever more rarely.
         if (step - max(self._snapshots)) * self._most_snapshots >= step - self._first_step:
+            spare = None  # Fresh memory costs several times the copy.
             if len(self._snapshots) == self._most_snapshots:
-                del self._snapshots[_most_crowded([*self._snapshots, step])]
-            self._snapshots[step] = self._weights.flatten(self._weights.values())
+                spare = self._snapshots.pop(_most_crowded([*self._snapshots, step]))
+            self._snapshots[step] = self._weights.flatten(self._weights.values(), into=spare)
 
     def settle(self, *, has_waited: bool) -> None:
         """Take in the newest fold. Its copy is whole if the host `has_waited` for the device."""
