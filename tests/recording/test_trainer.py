@@ -95,6 +95,7 @@ def test_tokens_agree_with_the_trainers_count(tmp_path):
     assert machine["tokens_per_second"].tolist() == pytest.approx(speeds.tolist())
     assert (machine[["host_memory_gib", "lens_seconds", "step_seconds"]] > 0).all(axis=None)
     assert (machine["device_memory_gib"] > 0).tolist() == [not ON_CPU] * len(machine)
+    assert machine["device_memory_gib"].isna().all() == ON_CPU
 
 
 @pytest.mark.parametrize("kind", ["grpo", "rloo"])

@@ -42,7 +42,6 @@ class AttentionWatch:
                 call = AttentionCall(
                     (batch, heads, queries, keys),
                     result.shape[-1],
-                    logits.device,
                     lambda positions: precise(logits[:, :, positions]),
                     Gradient.of(result, self._hooks),
                 )
@@ -80,4 +79,4 @@ def _fused(
         return scores.masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
 
     shape = batch, heads, queries, keys
-    return AttentionCall(shape, value.shape[-1], query.device, logits, context)
+    return AttentionCall(shape, value.shape[-1], logits, context)

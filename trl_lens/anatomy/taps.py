@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from trl_lens.anatomy.anatomy import Block
@@ -73,7 +72,6 @@ class AttentionCall:
     """(batch, heads, queries, keys)."""
     width: int
     """Of one head's output."""
-    device: torch.device
     logits: Callable[[slice], Tensor]
     """The masked logits of the queries at the given positions."""
     context: Gradient
