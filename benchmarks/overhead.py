@@ -3,7 +3,8 @@
     python -m benchmarks.overhead DATA.jsonl
     TEST_DEVICE=cuda python -m benchmarks.overhead DATA.jsonl --model Llama-1B --dtype bfloat16
 
-Each side trains its own copy of the model on the same batches, and they take turns, a step each.
+One monitor at a time trains its own copy of the model, and takes turns with a bare copy on the same
+batches, a step each. So no monitor pays for what another leaves running in the background.
 A figure is the median over cycles of ten steps, one of them sampled, with the least and the most.
 The lens has its default settings, with no time budget for probes. It is first run past step 80 on
 tiny batches, so that no rate probe falls among the steps that are timed.
@@ -15,7 +16,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -28,6 +29,7 @@ from torch.utils.tensorboard import SummaryWriter
 import trl_lens
 from benchmarks.device import DEVICE, ON_CPU
 from benchmarks.pretrained import LARGE_MODELS, METHODS, MODELS, Batch, batches, load, loss_of
+from trl_lens.schema.frames import Floats
 
 CYCLE, STEPS_AHEAD = 10, 80
 
@@ -86,7 +88,7 @@ def lens(side: Side, folder: str, tiny: Batch) -> Iterator[Side]:
 
 
 @contextmanager
-def watch(side: Side, folder: str, _: Batch) -> Iterator[Side]:
+def watch(side: Side, folder: str) -> Iterator[Side]:
     os.environ.update(WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
     import wandb
 
@@ -97,7 +99,7 @@ def watch(side: Side, folder: str, _: Batch) -> Iterator[Side]:
 
 
 @contextmanager
-def histograms(side: Side, folder: str, _: Batch) -> Iterator[Side]:
+def histograms(side: Side, folder: str) -> Iterator[Side]:
     def write(_: torch.Tensor) -> None:
         for name, parameter in side.model.named_parameters():
             if parameter.grad is not None:
@@ -111,36 +113,50 @@ def histograms(side: Side, folder: str, _: Batch) -> Iterator[Side]:
 RIVALS = {"wandb.watch": watch, "histograms": histograms}
 
 
+def in_turns(sides: tuple[Side, Side], real: Iterator[Batch], cycles: int, steps: int) -> Floats:
+    """(2, cycles): each side's mean seconds a step."""
+    for side in sides:  # Or the first to be timed would pay for the memory of a real batch.
+        side.step(next(real))
+    seconds = np.empty((2, cycles * steps))
+    for index, batch in enumerate(islice(real, cycles * steps)):
+        # Who goes first changes with each step, and for the sampled step with each cycle.
+        first = sum(divmod(index, steps)) % 2
+        for turn in (first, 1 - first):
+            seconds[turn, index] = sides[turn].step(batch)
+    return seconds.reshape(2, cycles, steps).mean(axis=2)
+
+
 def measure(arguments: argparse.Namespace, method: str) -> str:
     def stream(rows: int, length: int) -> Iterator[Batch]:
         for batch in batches(arguments.model, arguments.data, rows, length):
             yield {key: tensor.to(DEVICE) for key, tensor in batch.items()}
 
     tiny, real = next(stream(1, 4)), stream(arguments.rows, arguments.length)
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        sides = [Side(arguments, method)] + [
-            stack.enter_context(monitor(Side(arguments, method), folder, tiny))
-            for monitor in (lens, *map(RIVALS.__getitem__, arguments.beside))
+    bare = Side(arguments, method)
+    with tempfile.TemporaryDirectory() as folder:
+        with lens(Side(arguments, method), folder, tiny) as side:
+            seconds = in_turns((bare, side), real, arguments.cycles, CYCLE)
+            own = trl_lens.read(folder)["."].table("machine", slice(STEPS_AHEAD + 1, None))
+            for _ in range(CYCLE - 2):
+                side.step(tiny)
+            last = list(islice(real, 2))
+            memory = side.peak_bytes(last) / bare.peak_bytes(last) - 1
+        cells = [
+            f"{seconds[0].mean():.3g} s",
+            _added(seconds),
+            f"{own['lens_seconds'].sum() / own['step_seconds'].sum():.1%}",
+            f"{memory:+.2%}",
         ]
-        for side in sides:  # Or the first to be timed would pay for the memory of a real batch.
-            side.step(next(real))
-        seconds = np.full((arguments.cycles * CYCLE, len(sides)), np.nan)
-        for index, batch in enumerate(islice(real, len(seconds))):
-            # The others cost the same on every step, so one step of a cycle is enough.
-            turns = list(range(len(sides) if index % CYCLE == 4 else 2))
-            for turn in turns[:: 1 if index % 2 else -1]:
-                seconds[index, turn] = sides[turn].step(batch)
-        own = trl_lens.read(folder)["."].table("machine", slice(STEPS_AHEAD + 1, None))
-        for _ in range(CYCLE - 2):
-            sides[1].step(tiny)
-        last = list(islice(real, 2))
-        bare, watched = (side.peak_bytes(last) for side in sides[:2])
-    means = np.nanmean(seconds.reshape(-1, CYCLE, len(sides)), axis=1)
-    added = (means[:, 1:] / means[:, :1] - 1).T
-    cells = [f"{np.median(each):+.1%} ({each.min():+.1%} to {each.max():+.1%})" for each in added]
-    cells.insert(1, f"{own['lens_seconds'].sum() / own['step_seconds'].sum():.1%}")
-    step = f"{means[:, 0].mean():.3g} s"
-    return f"| {method} | {step} | {' | '.join(cells)} | {watched / bare - 1:+.2%} |"
+        for name in arguments.beside:
+            with RIVALS[name](Side(arguments, method), folder) as side:
+                # These cost the same on every step, so a cycle of one is enough.
+                cells.append(_added(in_turns((bare, side), real, arguments.cycles, 1)))
+    return f"| {method} | {' | '.join(cells)} |"
+
+
+def _added(seconds: Floats) -> str:
+    shares = seconds[1] / seconds[0] - 1
+    return f"{np.median(shares):+.1%} ({shares.min():+.1%} to {shares.max():+.1%})"
 
 
 def main() -> None:
@@ -150,13 +166,14 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
     parser.add_argument("--beside", nargs="*", default=list(RIVALS), choices=RIVALS)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
-    parser.add_argument("--cycles", type=int, default=3, choices=range(1, 7))
+    parser.add_argument("--cycles", type=int, default=6, choices=range(1, 7))
     parser.add_argument("--rows", type=int, default=4)
     parser.add_argument("--length", type=int, default=128)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    columns = ["Method", "A bare step", "trl-lens", "By its own count", *arguments.beside]
-    print(f"| {' | '.join(columns)} | trl-lens, peak memory |\n{'|---' * (len(columns) + 1)}|")
+    own = ["trl-lens", "By its own count", "Its peak memory"]
+    columns = ["Method", "A bare step", *own, *arguments.beside]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for method in arguments.methods:
         print(measure(arguments, method), flush=True)
         gc.collect()

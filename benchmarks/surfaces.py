@@ -10,7 +10,7 @@ one thread, which other work on the machine disturbs less than it does the clock
 
 import argparse
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
@@ -20,9 +20,9 @@ from typing import Any
 import loss_landscapes
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from benchmarks.pretrained import METHODS, MODELS, batches, load, loss_of
+from benchmarks.pretrained import METHODS, MODELS, Batch, batches, load, loss_of
 from trl_lens.anatomy.anatomy import Anatomy
 from trl_lens.anatomy.names import plain_parameters
 from trl_lens.numerics.interpolation import SIDE
@@ -30,12 +30,13 @@ from trl_lens.probes.bench import bench_for
 from trl_lens.probes.landscape.drawing import Easel
 from trl_lens.probes.landscape.slope import check_slope
 from trl_lens.probes.landscape.trajectory import Trajectory
-from trl_lens.probes.probe import Objective
+from trl_lens.probes.probe import Loss, Objective
 from trl_lens.probes.weights import Direction, Weights
 from trl_lens.ranks.pool import Pool
 from trl_lens.schema.frames import Floats, Frame
 
-STEPS, ROWS, LENGTH, SNAPSHOTS = 40, 2, 48, 4
+STEPS, SNAPSHOTS = 40, 4
+PLANES = ("path", "random")
 
 
 class WatchedEasel(Easel):
@@ -49,9 +50,7 @@ class WatchedEasel(Easel):
         return frames
 
 
-def dense_grid(
-    weights: Weights, easel: WatchedEasel, loss: Callable[[], Tensor]
-) -> tuple[Floats, float]:
+def dense_grid(weights: Weights, easel: WatchedEasel, loss: Loss) -> tuple[Floats, float]:
     """The grid by `loss-landscapes`, as (y, x), and its seconds."""
     (xs, ys), (along, across) = easel.extent, easel.axes
     centre = [parameter.detach().clone() for parameter in weights.parameters]
@@ -81,12 +80,12 @@ def dense_grid(
     return grid.T, seconds
 
 
-def compare(name: str, method: str, plane: str, data: Path) -> str:
+def train(name: str, method: str, stream: Iterator[Batch]) -> tuple[Weights, Trajectory, Loss]:
+    """The loss is that of the first batch."""
     model, optimizer = load(name, method)
     trainable = {n: p for n, p in plain_parameters(model).items() if p.requires_grad}
     weights = Weights(Anatomy(model), trainable)
     trajectory = Trajectory(weights, Pool(weights.ranks), 0, SNAPSHOTS)
-    stream = batches(name, data, ROWS, LENGTH)
     loss = partial(loss_of, model, first := next(stream))
     for step in range(1, STEPS + 1):
         loss_of(model, first if step == 1 else next(stream)).backward()
@@ -94,8 +93,10 @@ def compare(name: str, method: str, plane: str, data: Path) -> str:
         optimizer.zero_grad()
         trajectory.record(step)
         trajectory.settle(has_waited=False)
-    del optimizer
+    return weights, trajectory, loss
 
+
+def compare(plane: str, weights: Weights, trajectory: Trajectory, loss: Loss) -> str:
     with torch.no_grad(), bench_for(weights, lambda: nullcontext(Objective(loss)), plane) as bench:
         began = time.process_time()
         easel = WatchedEasel(bench, check_slope(bench), STEPS)
@@ -111,7 +112,7 @@ def compare(name: str, method: str, plane: str, data: Path) -> str:
     error = np.abs(surface.values["loss"][0] - truth.ravel()).max() / np.ptp(truth)
     stated, evaluations = (fidelity.values[c].item() for c in ("error", "evaluations"))
     return (
-        f"| {name} | {method} | {plane} | {evaluations:.0f} | {error:.2%} | {stated:.2%} "
+        f"| {plane} | {evaluations:.0f} | {error:.2%} | {stated:.2%} "
         f"| {ours:.1f} s | {checks:.1f} s | {theirs:.0f} s | {theirs / ours:.1f} |"
     )
 
@@ -121,15 +122,19 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="JSON lines with a prompt and a completion")
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
-    parser.add_argument("--planes", nargs="+", default=["path", "random"])
+    parser.add_argument("--planes", nargs="+", default=PLANES, choices=PLANES)
+    parser.add_argument("--rows", type=int, default=4)
+    parser.add_argument("--length", type=int, default=128)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     print(
         "| Model | Method | Plane | Evaluations | Worst error | Stated | Surface | Checks "
         "| loss-landscapes | Times quicker |\n" + "|---" * 10 + "|"
     )
-    for plane, name, method in product(arguments.planes, arguments.models, arguments.methods):
-        print(compare(name, method, plane, arguments.data), flush=True)
+    for name, method in product(arguments.models, arguments.methods):
+        run = train(name, method, batches(name, arguments.data, arguments.rows, arguments.length))
+        for plane in arguments.planes:
+            print(f"| {name} | {method} {compare(plane, *run)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from benchmarks.device import DEVICE
 from trl_lens.numerics import planes, ranges
 from trl_lens.numerics.sampling import sample_grid
 from trl_lens.numerics.sketches import WIDTH, fold_all, fold_each, sample
-from trl_lens.numerics.stream import Change, changes, median_ratio
+from trl_lens.numerics.stream import Change, changes
 from trl_lens.numerics.tensors import norms
 from trl_lens.numerics.thinning import ThinnedPath
 
@@ -53,7 +53,7 @@ def test_a_streams_change_from_three_lengths(tokens, size):
     change, x, y = Change.of(changes(*sides, real)[0].numpy()), x[real], y[real]
     ratios = (y - x).norm(dim=1) / x.norm(dim=1)
     assert change.tokens == tokens
-    assert median_ratio([change]) == pytest.approx(ratios.quantile(0.5).item(), rel=1e-5)
+    assert change.median_ratio == pytest.approx(ratios.quantile(0.5).item(), rel=1e-5)
     influence = (1 - torch.cosine_similarity(x, y)).sum().item()
     assert change.influence == pytest.approx(influence, rel=2e-3)
     reuse = ((x * y).sum(1) / y.square().sum(1)).sum().item()
@@ -66,7 +66,10 @@ def test_the_median_over_long_passes_is_near_the_true_one_and_keeps_a_nan():
 
     def median():
         rows = [changes(*[torch.ones_like(each)] * 2, each, None)[0] for each in ratios]
-        return median_ratio([Change.of(row.numpy()) for row in rows])
+        first, *rest = [Change.of(row.numpy()) for row in rows]
+        whole = Change.merged([first, Change.merged(rest)])
+        assert (whole.tokens, len(whole.ratios)) == (3200, len(first.ratios))
+        return whole.median_ratio
 
     assert median() == pytest.approx(torch.cat(ratios, 1).median().item(), rel=0.01)
     ratios[1][0, 7] = torch.nan

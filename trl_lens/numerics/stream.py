@@ -16,7 +16,7 @@ _QUANTILES = 65
 
 @dataclass(frozen=True)
 class Change:
-    """What one pass's tokens show of `y = x + f(x)`."""
+    """What some tokens show of `y = x + f(x)`."""
 
     tokens: int
     influence: float
@@ -32,6 +32,30 @@ class Change:
         tokens, influence, reuse, unordered = row[:4].tolist()
         ratios = row[4 : 4 + int(tokens)]
         return cls(int(tokens), influence, reuse, ratios * np.nan if unordered else ratios)
+
+    @classmethod
+    def merged(cls, parts: Sequence[Self]) -> Self | None:
+        """Of all their tokens, if there are any, and no larger than one of them can be."""
+        parts = [part for part in parts if part.tokens]
+        if len(parts) < 2:
+            return next(iter(parts), None)
+        ratios = np.concatenate([part.ratios for part in parts])
+        counts = np.concatenate([np.full(len(p.ratios), p.tokens / len(p.ratios)) for p in parts])
+        tokens, order = sum(part.tokens for part in parts), ratios.argsort()
+        kept = min(tokens, _QUANTILES)
+        middles = counts[order].cumsum() - counts[order] / 2
+        quantiles = np.interp(np.arange(0.5, kept) * tokens / kept, middles, ratios[order])
+        return cls(
+            tokens,
+            sum(part.influence for part in parts),
+            sum(part.reuse for part in parts),
+            (quantiles * np.nan if np.isnan(ratios).any() else quantiles).astype(np.float32),
+        )
+
+    @property
+    def median_ratio(self) -> float:
+        """Exact for one pass, or for passes of few tokens."""
+        return float(np.median(self.ratios))
 
 
 def changes(x: Tensor, y: Tensor, written: Tensor, real: Tensor | None) -> Tensor:
@@ -54,13 +78,3 @@ def changes(x: Tensor, y: Tensor, written: Tensor, real: Tensor | None) -> Tenso
     places = middles * tokens.clamp(min=_QUANTILES) / _QUANTILES - 0.5
     around = torch.cat([places.floor(), places.ceil()], dim=1).long().clamp(max=x.shape[1] - 1)
     return torch.cat([sums, ordered.gather(1, around).view(len(x), 2, -1).mean(dim=1)], dim=1)
-
-
-def median_ratio(passes: Sequence[Change]) -> float:
-    """Over all the passes' tokens. It is exact for one pass, or for passes of few tokens."""
-    ratios = np.concatenate([one.ratios for one in passes])
-    counts = np.concatenate([np.full(len(o.ratios), o.tokens / len(o.ratios)) for o in passes])
-    order = ratios.argsort()
-    middles = counts[order].cumsum() - counts[order] / 2
-    median = np.interp(counts.sum() / 2, middles, ratios[order])
-    return float(np.nan if np.isnan(ratios).any() else median)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trl_lens.anatomy.anatomy import Block
 from trl_lens.anatomy.taps import BlockPass, Crossing, Tap
-from trl_lens.numerics.stream import Change, changes, median_ratio
+from trl_lens.numerics.stream import Change, changes
 from trl_lens.numerics.tensors import host_copies
 from trl_lens.probes.probe import Step
 from trl_lens.probes.weights import Weights
@@ -43,8 +43,8 @@ class _Pass:
 class _Sums(NamedTuple):
     """One rank's figures for a branch."""
 
-    largest: list[float]
-    changes: list[Change]
+    largest: float
+    change: Change | None
     backward: dict[str, float]
 
 
@@ -179,8 +179,8 @@ def _summed(passes: list[_Pass], on_host: Mapping[Tensor, Floats], loss_scale: f
         for name, product in one.backward.items():
             backward[name] += float(on_host[product]) / loss_scale**2
     return _Sums(
-        [float(on_host[one.largest]) for one in passes],
-        [Change.of(on_host[one.change]) for one in passes if one.change is not None],
+        float(np.max([on_host[one.largest] for one in passes])),
+        Change.merged([Change.of(on_host[one.change]) for one in passes if one.change is not None]),
         dict(backward),
     )
 
@@ -189,13 +189,12 @@ def _row(ranks: list[_Sums], batches: int) -> dict[str, float]:
     yy, yx, xx = (
         sum(own.backward.get(name, 0) for own in ranks) / len(ranks) for name in ("yy", "yx", "xx")
     )
-    row = {"max_activation": float(np.max([each for own in ranks for each in own.largest]))}
-    if passes := [change for own in ranks for change in own.changes if change.tokens]:
-        tokens = sum(one.tokens for one in passes)
+    row = {"max_activation": float(np.max([own.largest for own in ranks]))}
+    if change := Change.merged([own.change for own in ranks if own.change]):
         row.update(
-            write_ratio=median_ratio(passes),
-            influence=sum(one.influence for one in passes) / tokens,
-            feature_reuse=sum(one.reuse for one in passes) / tokens,
+            write_ratio=change.median_ratio,
+            influence=change.influence / change.tokens,
+            feature_reuse=change.reuse / change.tokens,
         )
     if any(own.backward for own in ranks):
         # Each rank's loss is averaged with the others' only after its backward pass.
