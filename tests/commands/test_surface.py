@@ -81,7 +81,7 @@ def test_pairs_get_the_loss_that_they_were_trained_with(kind, tmp_path):
         assert "--base" in run_command(*arguments, status=2).stderr
         arguments += ["--base", tmp_path / "model"]
     run_command(*arguments)
-    batch = trainer.data_collator(list(trainer.train_dataset)[:4])
+    batch = trainer._prepare_input(trainer.data_collator(list(trainer.train_dataset)[:4]))
     expected = trainer.compute_loss(trainer.model.eval(), batch).item()
     drawn = only_run(tmp_path / "output/surface").table("path")["true_loss"].iloc[-1]
     assert drawn == pytest.approx(expected, rel=1e-3)
