@@ -1,5 +1,10 @@
-import pytest
+import time
 
+import pytest
+import torch
+
+from tests.support.models import regression_batch, residual_stack
+from tests.support.recording import train
 from trl_lens.probes import budgets
 from trl_lens.probes.budgets import Job, TimeBudget
 
@@ -41,3 +46,31 @@ def test_only_routine_work_overruns_a_budget(share, routine, told, monkeypatch):
     for _ in range(199):
         budget.count_step(1.0, routine)
     assert (f"adds {told}" in budget.overrun()) == bool(told)
+
+
+@pytest.mark.parametrize(("probe_rows", "budget", "steps"), [(1, 0.4, 60), (256, 1, 240)])
+def test_the_pace_follows_the_probe_batch_from_the_start(
+    probe_rows, budget, steps, tmp_path, monkeypatch
+):
+    """On a pretend clock, which only a pass moves: by a second a row."""
+    clock, model = [0.0], residual_stack()
+    for module in (time, budgets):
+        monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
+
+    def loss_of(batch):
+        clock[0] += len(batch[0])
+        return (model(batch[0]) - batch[1]).square().mean()
+
+    run = train(
+        model,
+        torch.optim.SGD(model.parameters(), lr=0.01),
+        loss_of,
+        [regression_batch(seed, rows=16) for seed in range(steps)],
+        folder=tmp_path,
+        time_budget=budget,
+        probe_batch=regression_batch(rows=probe_rows),
+    )
+    machine = run.table("machine")
+    paced = machine[~machine["step"].isin(run.table("rate_probe")["step"])]
+    assert paced["lens_seconds"].sum() <= budget * machine["step_seconds"].sum()
+    assert (run.table("fidelity")["step"].min() < steps) == (probe_rows == 1)

@@ -37,19 +37,22 @@ class TimeBudget:
     """Keeps the lens's time within a share of training's."""
 
     def __init__(self, share: float) -> None:
-        self.pass_seconds: float | None = None
-        """What one replayed forward pass takes, once a probe has found out."""
         self._share = share
         self._steps = 0
         self._training_seconds = 0.0
         self._lens_seconds = 0.0
         self._spent: dict[Job, float] = defaultdict(float)
         self._last_cost: dict[Job, float] = {}
+        self._pass_seconds: dict[Job, float] = {}
 
     def count_step(self, training_seconds: float, lens_seconds: float) -> None:
         self._steps += 1
         self._training_seconds += training_seconds
         self._lens_seconds += lens_seconds
+
+    def expect(self, pass_seconds: float, *jobs: Job) -> None:
+        """Say what one forward pass takes in these `jobs`, for a better first guess."""
+        self._pass_seconds |= dict.fromkeys(jobs, pass_seconds)
 
     def allows(self, job: Job) -> bool:
         share, passes = job.value
@@ -57,7 +60,7 @@ class TimeBudget:
             return False
         spare = self._share * self._training_seconds - self._routine_seconds
         # A forward pass is at most half of a step.
-        pass_seconds = self.pass_seconds or self._training_seconds / self._steps / 2
+        pass_seconds = self._pass_seconds.get(job, self._training_seconds / self._steps / 2)
         cost = self._last_cost.get(job, passes * pass_seconds)
         return self._spent[job] + _CAUTION * cost <= share * spare
 

@@ -107,6 +107,8 @@ class Step:
     backward: Backward = field(init=False)
     due: set[str] = field(default_factory=set)
     """The probes that all ranks will `run`, by name."""
+    wants_surface: bool = False
+    """Whether the user has ordered one."""
     rates: list[float] = field(default_factory=list)
     """The learning rate of each of the optimiser's groups."""
     grad_norms: Floats = field(default_factory=lambda: np.empty(0))

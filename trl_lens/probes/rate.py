@@ -75,7 +75,8 @@ class Rate(Probe):
                 direction = [d if i in members else torch.zeros(()) for i, d in enumerate(travel)]
                 multiples = _MULTIPLES if group == WHOLE_MODEL else _GROUP_MULTIPLES
                 rows += [(group, k, bench.loss((k, direction)) if k else here) for k in multiples]
-            self.subject.time.pass_seconds = (time.perf_counter() - started) / bench.evaluations
+            each = (time.perf_counter() - started) / bench.evaluations
+        self.subject.time.expect(each, Job.OBJECTIVES, Job.TRACING, Job.PUBLISHING)
         groups, ks, losses = zip(*rows, strict=True)
         step.emit(RATE_PROBE.at(step.number, group=groups, k=ks, loss=losses))
 

@@ -105,7 +105,7 @@ class Recorder:
             self._last_step = step
             overdue = step.number - self._published_at >= _STEPS_BETWEEN_PUBLISHING
             wanted = (SURFACE.name in step.due or overdue) and self._time.allows(Job.PUBLISHING)
-            if wanted or self.steering.wants_surface or self.settings.plots_at(step.number):
+            if wanted or step.wants_surface or self.settings.plots_at(step.number):
                 self._published_at = step.number
                 with self._time.spending(Job.PUBLISHING):
                     self.outlet.publish()

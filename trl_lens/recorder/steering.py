@@ -25,7 +25,6 @@ class Steering:
         """As the orders so far have left them."""
         self.rate_factor = 1.0
         """What this step's orders multiply the learning rate by."""
-        self.wants_surface = False
         self.wants_stop = False
         self._setup, self._ranks, self._outlet = setup, ranks, outlet
         self._next_look = 0.0
@@ -37,7 +36,7 @@ class Steering:
 
     def take_orders(self, step: Step) -> None:
         """Call once the optimiser has stepped, and before the probes hear of it."""
-        self.rate_factor, self.wants_surface = 1.0, False
+        self.rate_factor = 1.0
         if not self.settings.allow_control or self._ranks.lost:
             return
         own: list[Order | None] = []
@@ -64,7 +63,7 @@ class Steering:
         match order.action:
             case Action.SURFACE:
                 step.due.add(SURFACE.name)
-                self.wants_surface = True
+                step.wants_surface = True
             case Action.SAMPLE_EVERY:
                 pace = {"sample_every": int(order.value or 1)}
                 self.settings = self.settings.model_copy(update=pace)

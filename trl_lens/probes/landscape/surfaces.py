@@ -1,22 +1,27 @@
 """The loss on the plane of the path, and on a random plane."""
 
 import pathlib
+import time
 from contextlib import suppress
 
 from safetensors import SafetensorError
 
 from trl_lens.probes.bench import bench_for
 from trl_lens.probes.budgets import Job
+from trl_lens.probes.landscape.directions import RandomDirection
 from trl_lens.probes.landscape.drawing import Easel
 from trl_lens.probes.landscape.slope import check_slope
 from trl_lens.probes.landscape.trajectory import Path, Trajectory
 from trl_lens.probes.probe import NotMeasuredError, Probe, Step, Subject
+from trl_lens.probes.weights import Direction
 from trl_lens.schema.tables import PATH, SURFACE
 
 _SAVED_PATH = "trl_lens.path"
 """Not named `.safetensors`, which loaders take for a model's weights."""
 _AXES = 2
 _LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 12
+# By then one more pass is about a hundredth of the run.
+_STEPS_BEFORE_TIMING = 50
 
 
 class Surfaces(Probe):
@@ -33,8 +38,11 @@ class Surfaces(Probe):
         self._trajectory: Trajectory | None = None
         self._drawn: set[str] = set()
         """The planes of the newest step."""
+        self._steps = 0
+        self._has_drawn = False
 
     def measure(self, step: Step) -> None:
+        self._steps += 1
         if self._trajectory:
             self._trajectory.settle(has_waited=True)
         # Only now is it known that there is a loss to replay. The weights have not moved yet.
@@ -48,6 +56,8 @@ class Surfaces(Probe):
 
     def is_due(self, step: Step) -> bool:
         settings = self.subject.settings
+        if self._is_timing(step):
+            return True
         if settings.plot_frequency is None:
             return self.subject.time.allows(Job.SURFACE)
         return settings.plots_at(step.number)
@@ -58,6 +68,10 @@ class Surfaces(Probe):
             self._trajectory.record(step.number)
 
     def run(self, step: Step) -> None:
+        if self._is_timing(step):
+            self._time_a_point(step)
+            return
+        self._has_drawn = True
         with self.subject.time.spending(Job.SURFACE):
             self._draw(step, closing=False)
 
@@ -71,6 +85,23 @@ class Surfaces(Probe):
         finally:
             self.subject.copies.release(self._copies)
             self._trajectory, self._copies = None, 0
+
+    def _is_timing(self, step: Step) -> bool:
+        """Every rank has the same answer."""
+        settings = self.subject.settings
+        if self._steps != _STEPS_BEFORE_TIMING or self._has_drawn or not settings.time_budget:
+            return False
+        return not (step.wants_surface or settings.plots_at(step.number))
+
+    def _time_a_point(self, step: Step) -> None:
+        """A step's time says little: the batch may be the user's, and the weights have to move."""
+        with bench_for(self.weights, step.backward.probe_replay, "loss surface") as bench:
+            axis: Direction = RandomDirection(self.weights, bench.centre, 0)
+            if self._trajectory:
+                axis = self.weights.split(next(iter(self._path().snapshots.values())))
+            started = time.perf_counter()
+            bench.loss((1, axis), (-1, axis))
+            self.subject.time.expect(time.perf_counter() - started, Job.SURFACE, Job.CURVATURE)
 
     def _draw(self, step: Step, *, closing: bool) -> None:
         with bench_for(self.weights, step.backward.probe_replay, "loss surface") as bench:
