@@ -32,6 +32,8 @@ from benchmarks.pretrained import LARGE_MODELS, METHODS, MODELS, Batch, batches,
 from trl_lens.schema.frames import Floats
 
 CYCLE, STEPS_AHEAD = 10, 80
+# Past the next rate probe, which on a CPU would add its copy of the weights to training's memory.
+STEPS_BEFORE_MEMORY = 168
 
 
 class Side:
@@ -137,7 +139,7 @@ def measure(arguments: argparse.Namespace, method: str) -> str:
         with lens(Side(arguments, method), folder, tiny) as side:
             seconds = in_turns((bare, side), real, arguments.cycles, CYCLE)
             own = trl_lens.read(folder)["."].table("machine", slice(STEPS_AHEAD + 1, None))
-            for _ in range(CYCLE - 2):
+            for _ in range(STEPS_AHEAD + arguments.cycles * CYCLE, STEPS_BEFORE_MEMORY):
                 side.step(tiny)
             last = list(islice(real, 2))
             memory = side.peak_bytes(last) / bare.peak_bytes(last) - 1
