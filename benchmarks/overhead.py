@@ -125,7 +125,7 @@ def in_turns(sides: tuple[Side, Side], real: Iterator[Batch], cycles: int, steps
         first = sum(divmod(index, steps)) % 2
         for turn in (first, 1 - first):
             seconds[turn, index] = sides[turn].step(batch)
-    return seconds.reshape(2, cycles, steps).mean(axis=2)
+    return np.asarray(seconds.reshape(2, cycles, steps).mean(axis=2))
 
 
 def measure(arguments: argparse.Namespace, method: str) -> str:

@@ -68,6 +68,8 @@ def train_quantised(folder):
         )
         model = load(saved, quantization_config=quantisation)
         assert model.model.layers[0].mlp.up_proj.weight.element_size() == 1
+        # Whatever this CPU is, let one layer repack itself if it is ever run in eval mode.
+        model.model.layers[0].mlp.up_proj.support_avx512bf16_for_cpu = True
         return with_adapter(model).train()
 
     for bits in ("load_in_4bit", "load_in_8bit"):

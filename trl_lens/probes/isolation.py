@@ -47,7 +47,8 @@ def undisturbed(model: nn.Module) -> Iterator[RandomState]:
     try:
         # The flags alone: an overridden `eval` may do more, such as merge an adapter's weights.
         for module, *_ in modules:
-            module.training = False
+            # On some CPUs, a 4-bit layer in eval mode repacks its weights for inference, for good.
+            module.training &= type(module).__module__.startswith("bitsandbytes.")
         with torch.compiler.set_stance("force_eager"), _without_ddp():
             yield randomness
     finally:
