@@ -78,6 +78,21 @@ def test_a_failing_replay_warns_once_and_changes_nothing(tmp_path, caplog):
     assert "pass replay=" in reasons(only_run(tmp_path / "False"))["surface"]
 
 
+def test_a_module_that_counts_its_passes_does_not_count_replays(tmp_path):
+    class Annealed(nn.Linear):
+        passes = 0
+
+        def forward(self, x):
+            self.passes += 1
+            if not self.training:
+                self.was_evaluated = True
+            return super().forward(x) * min(self.passes / 100, 1)
+
+    fit(model := Annealed(4, 1), tmp_path, plot_frequency=2)
+    assert model.passes == len(BATCHES)
+    assert not hasattr(model, "was_evaluated")
+
+
 def test_an_error_in_the_loop_passes_through_and_loses_nothing(tmp_path):
     def crash(step):
         if step == 3:

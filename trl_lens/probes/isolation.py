@@ -40,9 +40,9 @@ class RandomState:
 
 @contextmanager
 def undisturbed(model: nn.Module) -> Iterator[RandomState]:
-    """Eval mode for a while. Then the modes, buffers, hooks and random state are restored."""
+    """Eval mode for a while. Then attributes, buffers, hooks and random state are restored."""
     randomness = RandomState(parameter.device for parameter in model.parameters())
-    modules = [(m, m.training, set(m._forward_hooks), dict(m._buffers)) for m in model.modules()]
+    modules = [(m, dict(vars(m)), set(m._forward_hooks), dict(m._buffers)) for m in model.modules()]
     buffers = [(b, b.clone()) for b in model.buffers() if b.numel() <= _LARGEST_BUFFER]
     try:
         # The flags alone: an overridden `eval` may do more, such as merge an adapter's weights.
@@ -54,8 +54,10 @@ def undisturbed(model: nn.Module) -> Iterator[RandomState]:
     finally:
         for sharded in fsdp_modules(model):
             sharded.reshard()
-        for module, training, hooks, own_buffers in modules:
-            module.training = training
+        for module, attributes, hooks, own_buffers in modules:
+            vars(module).update(attributes)
+            for name in vars(module).keys() - attributes:
+                del vars(module)[name]
             module._buffers.update(own_buffers)
             # TRL's reference pass leaves a hook on the embedding each time.
             for added in module._forward_hooks.keys() - hooks:
