@@ -26,20 +26,19 @@ from benchmarks.pretrained import METHODS, MODELS, Batch, batches, load, loss_of
 from trl_lens.anatomy.anatomy import Anatomy
 from trl_lens.anatomy.names import plain_parameters
 from trl_lens.numerics.interpolation import SIDE
-from trl_lens.probes.bench import bench_for
-from trl_lens.probes.landscape.drawing import Easel
+from trl_lens.probes.landscape.drawing import SurfaceSampler
 from trl_lens.probes.landscape.slope import check_slope
 from trl_lens.probes.landscape.trajectory import Trajectory
-from trl_lens.probes.probe import Loss, Objective
-from trl_lens.probes.weights import Direction, Weights
-from trl_lens.ranks.pool import Pool
+from trl_lens.probes.replay import replaying
 from trl_lens.schema.frames import Floats, Frame
+from trl_lens.training.step import Loss, Objective
+from trl_lens.training.weights import Direction, Weights
 
 STEPS, SNAPSHOTS = 40, 4
 PLANES = ("path", "random")
 
 
-class WatchedEasel(Easel):
+class WatchedSurfaceSampler(SurfaceSampler):
     """Keeps the plane that was drawn, and when its surface was ready."""
 
     def _draw(
@@ -50,9 +49,11 @@ class WatchedEasel(Easel):
         return frames
 
 
-def dense_grid(weights: Weights, easel: WatchedEasel, loss: Loss) -> tuple[Floats, float]:
+def dense_grid(
+    weights: Weights, sampler: WatchedSurfaceSampler, loss: Loss
+) -> tuple[Floats, float]:
     """The grid by `loss-landscapes`, as (y, x), and its seconds."""
-    (xs, ys), (along, across) = easel.extent, easel.axes
+    (xs, ys), (along, across) = sampler.extent, sampler.axes
     centre = [parameter.detach().clone() for parameter in weights.parameters]
 
     def at(x: float, y: float) -> nn.Module:
@@ -85,30 +86,29 @@ def train(name: str, method: str, stream: Iterator[Batch]) -> tuple[Weights, Tra
     model, optimizer = load(name, method)
     trainable = {n: p for n, p in plain_parameters(model).items() if p.requires_grad}
     weights = Weights(Anatomy(model), trainable)
-    trajectory = Trajectory(weights, Pool(weights.ranks), 0, SNAPSHOTS)
+    trajectory = Trajectory(weights, 0, SNAPSHOTS)
     loss = partial(loss_of, model, first := next(stream))
     for step in range(1, STEPS + 1):
         loss_of(model, first if step == 1 else next(stream)).backward()
         optimizer.step()
         optimizer.zero_grad()
-        trajectory.record(step)
-        trajectory.settle(has_waited=False)
+        trajectory.path(step)
     return weights, trajectory, loss
 
 
 def compare(plane: str, weights: Weights, trajectory: Trajectory, loss: Loss) -> str:
-    with torch.no_grad(), bench_for(weights, lambda: nullcontext(Objective(loss)), plane) as bench:
+    with torch.no_grad(), replaying(weights, lambda: nullcontext(Objective(loss)), plane) as replay:
         began = time.process_time()
-        easel = WatchedEasel(bench, check_slope(bench), STEPS)
+        sampler = WatchedSurfaceSampler(replay, check_slope(replay), STEPS)
         checked = time.process_time()
         if plane == "path":
-            surface, fidelity, _ = easel.path_plane(trajectory.path())
+            surface, fidelity, _ = sampler.path_plane(trajectory.path(STEPS))
         else:
-            surface, fidelity = easel.random_plane(keep_directions=True)
-        ours = easel.ready_at - checked
+            surface, fidelity = sampler.random_plane(keep_directions=True)
+        ours = sampler.ready_at - checked
         checks = time.process_time() - began - ours
-        bench.reset()
-        truth, theirs = dense_grid(weights, easel, loss)
+        replay.reset()
+        truth, theirs = dense_grid(weights, sampler, loss)
     error = np.abs(surface.values["loss"][0] - truth.ravel()).max() / np.ptp(truth)
     stated, evaluations = (fidelity.values[c].item() for c in ("error", "evaluations"))
     return (

@@ -1,30 +1,26 @@
-"""The lens in a plain PyTorch or Accelerate loop."""
+"""The one way into the recorder, for a loop of the user's own and for a Trainer alike."""
 
-import time
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import TracebackType
-from typing import Self, Unpack
+from typing import Self, SupportsFloat, Unpack
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trl_lens.probes.probe import Backward, Loss, MicroBatch, Objective, Replay
-from trl_lens.ranks.shards import local
-from trl_lens.recorder.recorder import Recorder, open_recorder
-from trl_lens.recorder.setup import Setup, default_folder
-from trl_lens.runs.codec import Start
-from trl_lens.settings import Arguments, Settings
-from trl_lens.trainers import scale_out
-from trl_lens.trainers.batches import count_tokens, shifts_labels
-from trl_lens.trainers.helm import Helm
-from trl_lens.trainers.targets import count_end_tokens, end_tokens_of
-
-Losses = Tensor | Mapping[str, Tensor]
-"""A loss, or its terms by name."""
+from trl_lens.anatomy.hooks import Hooks
+from trl_lens.recorder.recorder import Passes, Recorder, open_recorder
+from trl_lens.recorder.redaction import harmless
+from trl_lens.schema.frames import Frame
+from trl_lens.schema.tables import METRICS, RESUMES, STEPS
+from trl_lens.settings import Arguments, SettingError, Settings, checked_first_step
+from trl_lens.training import wrappers
+from trl_lens.training.batches import end_tokens_of
+from trl_lens.training.plain_loop import Compute, Losses, batch_of, number_of
+from trl_lens.training.resuming import restored_state
+from trl_lens.training.setup import Setup, default_folder
+from trl_lens.training.step import Batch
 
 
 class Lens:
@@ -42,20 +38,31 @@ class Lens:
     ```
 
     In a job of several processes, every rank makes one.
+
+    Args:
+        model: As you train it, with any wrapper.
+        optimizer: One, or a list of those that share the model's parameters between them.
+        first_step: The number of the first step. Above 1, it goes on with the run in `save_path`.
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, **settings: Unpack[Arguments]
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        *,
+        first_step: int = 1,
+        **settings: Unpack[Arguments],
     ) -> None:
-        self._settings = Settings.of(**settings)
-        self._model, self._optimizer = model, optimizer
-        self._shifted = shifts_labels(model)
-        self._ends = end_tokens_of(model)
-        self._awaits_step = False
-        self._recorder: Recorder | None = open_recorder(self._setup)
-        self._helm = Helm(scale_out.bare(optimizer))
-        if self._recorder:
-            self._recorder.before_step()
+        optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+        if not optimizers:
+            raise SettingError("optimizer=[] is not valid: the list needs at least one optimiser.")
+        steps_done = checked_first_step(first_step) - 1
+        self._open(
+            model,
+            optimizers,
+            partial(_setup, model, optimizers, Settings.of(**settings), steps_done),
+        )
+        self._between_steps()
 
     def __enter__(self) -> Self:
         return self
@@ -63,99 +70,151 @@ class Lens:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._helm.remove()
-        recorder, self._recorder = self._recorder, None
-        if recorder:
-            recorder.close(error)
+        self._close(error)
 
     def after_backward(
-        self, loss: Losses | float | None, replay: Callable[[], Losses] | None = None
+        self,
+        loss: Losses | float | None,
+        replay: Callable[[], Losses] | None = None,
+        *,
+        accumulating: bool = False,
     ) -> None:
-        """Call once a step, when the gradients are complete and before they are clipped.
+        """Call after each backward pass, and before the gradients are clipped.
 
         Args:
-            loss: The step's loss, or its terms by name. `None` on a pipeline stage without one.
-            replay: Computes a loss again, from the model's present weights. Surfaces, curvature
-                and the rate probe need it. If it returns terms by name, their gradients are
-                recorded too. The last argument of a `functools.partial` is taken to be the batch.
+            loss: What went into `backward`, or its terms by name. Those of a step add up to its
+                loss. `None` on a pipeline stage without one.
+            replay: Computes this batch's own mean loss again, from the model's present weights.
+                Surfaces, curvature and the learning-rate probe need it. If it returns terms by
+                name, their gradients are recorded too. The last argument of a `functools.partial`
+                is taken to be the batch.
+            accumulating: More micro-batches follow in this step.
         """
-        if self._recorder is None:
+        if (recorder := self._recorder) is None:
             return
         if self._awaits_step:
-            reason = "after_backward was called twice without after_step: each counts as a step."
-            self._recorder.outlet.warn("steps", reason)
+            recorder.dispatcher.warn(
+                STEPS.name,
+                "after_backward was called twice without after_step, so each call counts as a "
+                "step. Pass accumulating=True for all but a step's last micro-batch.",
+            )
             self.after_step()
-        self._awaits_step = True
-        self._recorder.after_backward(partial(self._describe, loss, replay))
+        with recorder.clock, recorder.dispatcher.containing(STEPS.name):
+            self._calls.append((None if loss is None else number_of(loss), replay))
+            if accumulating and len(self._calls) == 1:
+                for optimizer in self._optimizers:
+                    self._hooks.before_update(wrappers.bare(optimizer), self._note_update)
+        if not accumulating:
+            self._end_backward(recorder)
 
     def after_step(self) -> None:
-        """Call once a step, after the optimiser's.
+        """Call after the optimiser's step. Between a step's micro-batches it does nothing.
 
         With `stop_on_critical`, this raises a `RuntimeError` at a critical finding.
         """
+        if (recorder := self._recorder) is None or (self._calls and not self._has_updated):
+            return
+        if self._calls:
+            recorder.dispatcher.warn(
+                STEPS.name,
+                "The optimiser stepped after a micro-batch with accumulating=True, so its "
+                "gradients were seen too late. Leave that out for a step's last micro-batch.",
+            )
+            self._end_backward(recorder)
         self._awaits_step = False
+        recorder.after_step()
+        self._between_steps()
+
+    def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Record figures of your own in `metrics`, at the last finished step.
+
+        Diagnosis takes `eval/loss` for the evaluation loss.
+        """
         if (recorder := self._recorder) is None:
             return
-        recorder.after_step()
+        numbers = {}
+        with recorder.dispatcher.containing(METRICS.name):
+            for name, value in metrics.items():
+                try:
+                    numbers[str(name)] = float(
+                        value.detach() if isinstance(value, Tensor) else value
+                    )
+                except (TypeError, ValueError, RuntimeError):
+                    recorder.dispatcher.warn(
+                        METRICS.name, f"{name!r} is left out: it is not one number."
+                    )
+        if numbers:
+            recorder.log(numbers)
+
+    def _open(
+        self, model: nn.Module, optimizers: list[Optimizer], setup: Callable[[], Setup]
+    ) -> None:
+        self._model, self._optimizers = model, optimizers
+        self._calls: list[tuple[Tensor | float | None, Compute | None]] = []
+        """This step's, until its gradients are complete."""
+        self._awaits_step = self._has_updated = False
+        self._hooks = Hooks()
+        self._recorder: Recorder | None = open_recorder(setup)
+
+    def _close(self, error: BaseException | None, *, probes: bool = True) -> None:
+        self._forget_calls()
+        recorder, self._recorder = self._recorder, None
+        if recorder:
+            recorder.close(error, probes=probes)
+
+    def _between_steps(self) -> None:
+        if (recorder := self._recorder) is None:
+            return
         recorder.before_step()
-        self._helm.follow(recorder.steering)
-        if recorder.settings.stop_on_critical and (reason := recorder.reason_to_stop()):
+        may_stop = recorder.settings.stop_on_critical and recorder.has_steps
+        if may_stop and (reason := recorder.reason_to_stop()):
             raise RuntimeError(f"trl-lens: stop_on_critical ends the run. {reason}")
 
-    def _setup(self) -> Setup:
-        model, optimizer = self._model, scale_out.bare(self._optimizer)
-        return Setup(
-            model=model,
-            optimizer=optimizer,
-            settings=self._settings,
-            folder=self._settings.save_path or default_folder().absolute(),
-            start=Start(uuid.uuid4().hex, time.time_ns()),
-            description={
-                "model": getattr(model, "name_or_path", "") or type(model).__name__,
-                "optimizer": type(optimizer).__name__,
-                **getattr(optimizer, "defaults", {}),
-            },
-            **scale_out.wrapping_of(model),
-        )
+    def _note_update(self, *_: object) -> None:
+        self._has_updated = True
 
-    def _describe(
-        self, loss: Losses | float | None, replay: Callable[[], Losses] | None
-    ) -> Backward:
-        arguments = replay.args if isinstance(replay, partial) else ()
-        probe_replay = _as_replay(replay)
-        if (probe_batch := self._settings.probe_batch) is not None:
-            probe_replay = "To use probe_batch, pass replay=functools.partial(loss_of, batch)."
-            if isinstance(replay, partial) and arguments:
-                swapped = partial(replay.func, *arguments[:-1], probe_batch, **replay.keywords)
-                probe_replay = _as_replay(swapped)
-        scales = scale_out.scales(self._model, self._optimizer)
-        batch, again = arguments[-1] if arguments else None, _as_replay(replay)
-        return Backward(
-            loss=torch.empty(0) if loss is None else local(_total(loss).detach()),
-            replay=again,
-            probe_replay=probe_replay,
-            tokens=count_tokens(batch, shifted=self._shifted) | count_end_tokens(batch, self._ends),
-            loss_scale=scales.loss,
-            gradient_scale=scales.gradients,
-            micro_batches=[MicroBatch(batch, again, again)],
-        )
+    def _end_backward(self, recorder: Recorder) -> None:
+        def passes() -> Passes:
+            scale = wrappers.loss_scale(self._model, self._optimizers[0])
+            return Passes(self._losses(), self._batch(recorder.settings), scale)
+
+        recorder.after_backward(passes if self._calls else None, moved=self._has_updated)
+        self._forget_calls()
+        self._awaits_step = True
+
+    def _forget_calls(self) -> None:
+        self._hooks.remove()
+        self._calls, self._awaits_step, self._has_updated = [], False, False
+
+    def _losses(self) -> list[Tensor | float]:
+        return [loss for loss, _ in self._calls if loss is not None]
+
+    def _batch(self, settings: Settings) -> Batch:
+        return batch_of(self._calls, settings.probe_batch)
 
 
-def _total(losses: Losses | float) -> Tensor:
-    if isinstance(losses, Mapping):
-        return torch.as_tensor(sum(losses.values()))
-    return torch.as_tensor(losses)
+def _setup(model: nn.Module, given: list[Optimizer], settings: Settings, steps_done: int) -> Setup:
+    optimizers = list(map(wrappers.bare, given))
+    name = getattr(model, "name_or_path", "") or type(model).__name__
+    defaults = getattr(optimizers[0], "defaults", {})
 
+    def opening() -> Iterable[Frame]:
+        return [RESUMES.at(steps_done, **restored_state(model, optimizers))] if steps_done else []
 
-def _as_replay(compute: Callable[[], Losses] | None) -> Replay | str:
-    if compute is None:
-        return "There is no loss to replay: pass replay= to after_backward."
-
-    def term(name: str) -> Loss:
-        return lambda: compute()[name]  # type: ignore[index]
-
-    def terms() -> dict[str, Loss]:
-        losses = compute()
-        return {name: term(name) for name in losses} if isinstance(losses, Mapping) else {}
-
-    return lambda: nullcontext(Objective(lambda: _total(compute()), terms))
+    return Setup(
+        model=model,
+        optimizers=optimizers,
+        settings=settings,
+        folder=settings.save_path or default_folder().absolute(),
+        run_id=None if steps_done else uuid.uuid4().hex,
+        steps_done=steps_done,
+        description={
+            "model": harmless("model", name, declared=True),
+            "optimizer": ", ".join(type(optimizer).__name__ for optimizer in optimizers),
+            **{key: harmless(key, value) for key, value in defaults.items()},
+        },
+        opening=opening,
+        end_tokens=end_tokens_of(model),
+        mirror_metrics=True,
+        **wrappers.wrapping_of(model),
+    )

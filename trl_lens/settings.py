@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Self, TypedDict, Unpack
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 _PREFIX = "TRL_LENS_"
@@ -93,6 +93,14 @@ class Settings(BaseSettings):
 
     def samples_at(self, step: int) -> bool:
         return step == 1 or step % self.sample_every == 0
+
+
+def checked_first_step(value: object) -> int:
+    try:
+        return TypeAdapter(_Steps).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise SettingError(f"first_step={value!r} is not valid: {reason}.") from None
 
 
 def _refuse_unknown(arguments: list[str]) -> None:

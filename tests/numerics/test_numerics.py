@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from benchmarks.device import DEVICE
 from trl_lens.numerics import planes, ranges
 from trl_lens.numerics.sampling import sample_grid
-from trl_lens.numerics.sketches import WIDTH, fold_all, fold_each, sample
+from trl_lens.numerics.sketches import WIDTH, sample, sketch_all, sketch_each
 from trl_lens.numerics.stream import Change, changes
 from trl_lens.numerics.tensors import norms
 from trl_lens.numerics.thinning import ThinnedPath
@@ -22,14 +22,14 @@ def test_folds_keep_inner_products(shapes):
     first = [torch.randn(shape[-1]).expand(shape) + 0.1 * torch.randn(shape) for shape in shapes]
     second = [tensor + torch.randn_like(tensor) for tensor in first]
     a, b = (torch.cat([t.flatten() for t in tensors]).double() for tensors in (first, second))
-    folded = fold_all(first).sum(0) @ fold_all(second).sum(0)
+    folded = sketch_all(first).sum(0) @ sketch_all(second).sum(0)
     tolerance = 1e-6 if len(a) <= WIDTH else 0.06
     assert abs(folded - a @ b) <= tolerance * a.norm() * b.norm()
 
 
 def test_a_fold_of_sixteen_bits_is_summed_in_thirty_two():
     tensor = torch.randn(300_000, generator=torch.Generator().manual_seed(0)).bfloat16()
-    assert torch.equal(fold_all([tensor]), fold_all([tensor.float()]))
+    assert torch.equal(sketch_all([tensor]), sketch_all([tensor.float()]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -38,7 +38,7 @@ def test_tensors_folded_together_give_what_each_does_alone(dtype):
     shapes = [(3, 4000), (7,), (0,), (WIDTH,), (600, 300)] * 2 + [(100, 300)] * 150
     tensors = [torch.randn(shape).to(DEVICE, dtype) for shape in shapes]
     before = [tensor.clone() for tensor in tensors]
-    torch.testing.assert_close(fold_each(tensors), [fold_each([t])[0] for t in before])
+    torch.testing.assert_close(sketch_each(tensors), [sketch_each([t])[0] for t in before])
     torch.testing.assert_close(tensors, before, rtol=0, atol=0)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from trl_lens.probes.heads import HeadTally
 
 import trl_lens
 from tests.ranks.agreement import assert_landscapes_agree, assert_measurements_agree
@@ -22,8 +23,7 @@ from tests.support.orders import OrdersAt
 from tests.support.ranks import launch
 from tests.support.recording import failures, flat_weights, only_run, reasons
 from tests.support.trainers import tiny_trainer
-from trl_lens.probes.bench import Bench
-from trl_lens.probes.heads import HeadTally
+from trl_lens.probes.replay import ReplayContext
 from trl_lens.ranks.shards import local
 from trl_lens.recorder import steering
 
@@ -106,7 +106,7 @@ def count_collectives(saved, folder, rank):
 
 def train_failing(saved, folder, rank):
     """The second rank runs out of memory in a replay, and loses a tally in the second step."""
-    loss_with, share = Bench.loss_with, HeadTally.share
+    loss_with, share = ReplayContext.loss_with, HeadTally.share
 
     def run_out(bench, tensors):
         if rank == 1 and bench.evaluations == 5:
@@ -117,7 +117,7 @@ def train_failing(saved, folder, rank):
         return 1 / 0 if rank == 1 and step.number == 2 else share(tally, step, weights)
 
     with (
-        mock.patch.object(Bench, "loss_with", run_out),
+        mock.patch.object(ReplayContext, "loss_with", run_out),
         mock.patch.object(HeadTally, "share", break_tally),
     ):
         return run_job(model_of(saved, fsdp_size=2), folder, [rank])

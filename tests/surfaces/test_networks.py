@@ -13,7 +13,7 @@ from tests.support.recording import flat_weights, reasons, set_weights, train
 from trl_lens.anatomy.anatomy import Anatomy
 from trl_lens.anatomy.names import plain_parameters
 from trl_lens.probes.landscape.directions import RandomDirection
-from trl_lens.probes.weights import Weights
+from trl_lens.training.weights import Weights
 
 
 def error(model, batch):

@@ -26,6 +26,10 @@ class Block:
     depth: int
 
     @cached_property
+    def attentions(self) -> list[nn.Module]:
+        return [module for module in list(self.module.modules())[1:] if is_attention(module)]
+
+    @cached_property
     def is_convolutional(self) -> bool:
         """Whether its features are channels, on the second axis, and its tokens are positions."""
         convolutions = (nn.Conv1d, nn.Conv2d, nn.Conv3d)

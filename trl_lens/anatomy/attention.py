@@ -1,19 +1,23 @@
 """Recognises attention among the operations of a block, fused or written out."""
 
-import math
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from trl_lens.anatomy.hooks import Arguments, Hooks, Keywords
-from trl_lens.anatomy.taps import AttentionCall, Gradient, precise
+from trl_lens.anatomy.calls import Arguments, Keywords
+from trl_lens.anatomy.hooks import Hooks
+from trl_lens.anatomy.observations import AttentionCall, Gradient
+from trl_lens.ranks.shards import local
 
 _PRODUCTS = frozenset({"matmul", "__matmul__", "einsum"})
 
 
 class AttentionWatch:
-    """Collects a block's attention calls."""
+    """Collects the attention calls among all of a block's operations."""
 
     def __init__(self, hooks: Hooks) -> None:
         self.calls: list[AttentionCall] = []
@@ -26,7 +30,7 @@ class AttentionWatch:
         if not isinstance(result, Tensor) or result.ndim != 4:
             return False
         if name == "scaled_dot_product_attention":
-            self.calls.append(_fused(Gradient.of(result, self._hooks), *arguments, **keywords))
+            self.calls.append(fused_call(Gradient.of(result, self._hooks), *arguments, **keywords))
             return True
         if name == "sub" and getattr(arguments[1], "shape", ())[-1:] == (1,):
             # Some models subtract each row's largest logit, which hides it.
@@ -38,20 +42,35 @@ class AttentionWatch:
         elif name in _PRODUCTS and self._logits is not None:
             logits, self._logits = self._logits, None
             if result.shape[:3] == logits.shape[:3]:
-                batch, heads, queries, keys = logits.shape
-                call = AttentionCall(
-                    (batch, heads, queries, keys),
-                    result.shape[-1],
-                    lambda positions: precise(logits[:, :, positions]),
-                    Gradient.of(result, self._hooks),
-                )
-                self.calls.append(call)
+                gradient = Gradient.of(result, self._hooks)
+                self.calls.append(AttentionCall((local(logits),), result.shape[-1], gradient))
                 return True
         return False
 
 
-def _fused(
-    context: Gradient,
+def on_fused_attention(look: Callable[[Arguments, Keywords, Tensor], None]) -> Callable[[], None]:
+    """Show `look` this thread's calls of `F.scaled_dot_product_attention`, and no other operation.
+
+    Returns what ends that.
+    """
+    original, thread = functional.scaled_dot_product_attention, threading.get_ident()
+
+    def observed(*arguments: Any, **keywords: Any) -> Tensor:
+        result = original(*arguments, **keywords)
+        if (
+            not torch.compiler.is_compiling()
+            and threading.get_ident() == thread
+            and result.ndim == 4
+        ):
+            look(arguments, keywords, result)
+        return result
+
+    functional.scaled_dot_product_attention = observed
+    return lambda: setattr(functional, "scaled_dot_product_attention", original)
+
+
+def fused_call(
+    output_gradient: Gradient,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -62,21 +81,7 @@ def _fused(
     enable_gqa: bool = False,
 ) -> AttentionCall:
     """Takes the arguments of `scaled_dot_product_attention`, which returns no weights."""
-    batch, heads, queries, width = query.shape
-    keys = key.shape[-2]
-
-    def logits(positions: slice) -> Tensor:
-        rows = precise(query[:, :, positions]) * (width**-0.5 if scale is None else scale)
-        # The query heads that share a key head are multiplied with it in one go.
-        grouped = rows.reshape(batch, key.shape[1], -1, width) @ precise(key).mT
-        scores = grouped.view(batch, heads, -1, keys)
-        if is_causal:
-            places = torch.arange(max(queries, keys), device=key.device)
-            scores.masked_fill_(places[:keys] > places[:queries][positions, None], -math.inf)
-        if attn_mask is None:
-            return scores
-        mask = attn_mask.expand(*attn_mask.shape[:-2], queries, keys)[..., positions, :]
-        return scores.masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-
-    shape = batch, heads, queries, keys
-    return AttentionCall(shape, value.shape[-1], logits, context)
+    inputs = local(query.detach()), local(key.detach())
+    return AttentionCall(
+        inputs, value.shape[-1], output_gradient, attn_mask, bool(is_causal), scale
+    )

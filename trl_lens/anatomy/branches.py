@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from trl_lens.anatomy.hooks import Arguments, Hooks
+from trl_lens.anatomy.calls import Arguments
+from trl_lens.anatomy.hooks import Hooks
+from trl_lens.anatomy.observations import WHOLE_BLOCK, Activation, Branch, precise, state_of
 from trl_lens.anatomy.parallel import split_gradients
-from trl_lens.anatomy.taps import Crossing, Tap, precise
 
 ADDITIONS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__"})
 _LEAVE_THE_STREAM = (
@@ -52,8 +53,8 @@ class _Write:
     source: "_Write | None"
     """The last write that the branch read. Branches with the same source are parallel."""
     terms: tuple[_Term, ...]
-    before: Tap
-    after: Tap
+    before: Activation
+    after: Activation
     edge: GradientEdge | None
 
 
@@ -62,8 +63,8 @@ class _Origin(NamedTuple):
     on_stream: bool
     attends: bool = False
     terms: tuple[_Term, ...] = ()
-    tap: tuple[object, Tap] | None = None
-    """A tap on this very tensor, and the tensor's `_state` when it was made."""
+    activation: tuple[object, Activation] | None = None
+    """The copy of this very tensor, and the tensor's `state_of` when it was made."""
 
 
 class _Origins:
@@ -90,9 +91,9 @@ class BranchWatch:
         self._hooks = hooks
         self._shape = stream.shape
         self._origins = _Origins()
-        self._adding: tuple[_Origin, _Origin, Tap | None, GradientEdge | None] | None = None
+        self._adding: tuple[_Origin, _Origin, Activation | None, GradientEdge | None] | None = None
         self._origins[stream] = _Origin(None, on_stream=True)
-        self.input = self._tap(stream)
+        self.input = self._activation_of(stream)
 
     def before_addition(self, arguments: Arguments) -> None:
         """Keep what one in place would overwrite."""
@@ -103,7 +104,7 @@ class BranchWatch:
         if one.on_stream and not other.on_stream:
             terms = other.terms or (_Term(other.attends, second.grad_fn),)
             edge = get_gradient_edge(first) if first.requires_grad else None
-            self._adding = (one, other._replace(terms=terms), self._tap(first), edge)
+            self._adding = (one, other._replace(terms=terms), self._activation_of(first), edge)
         elif not one.on_stream and one.attends != other.attends:
             terms = tuple(_Term(o.attends, t.grad_fn, precise(t, copy=True)) for t, o in operands)
             self._adding = (one, other._replace(terms=terms), None, None)
@@ -114,9 +115,11 @@ class BranchWatch:
             if before is None:
                 self._origins[result] = branch
                 return
-            after = Tap.on(result, self._hooks)
+            after = Activation.of(result, self._hooks)
             write = _Write(stream.last_write, branch.last_write, branch.terms, before, after, edge)
-            self._origins[result] = _Origin(write, on_stream=True, tap=(_state(result), after))
+            self._origins[result] = _Origin(
+                write, on_stream=True, activation=(state_of(result), after)
+            )
             return
         inputs = [origin for origin in map(self._origins.get, _tensors(arguments)) if origin]
         if not inputs:
@@ -140,7 +143,16 @@ class BranchWatch:
         if not origin.on_stream:
             self._origins[output] = origin._replace(attends=True)
 
-    def crossings(self, output: Tensor) -> list[Crossing]:
+    def on_stream(self, tensor: Tensor | None) -> Activation | None:
+        """`tensor` as a branch would record it, if it is the stream."""
+        origin = self._origins.get(tensor)
+        return (
+            self._activation_of(tensor)
+            if tensor is not None and origin and origin.on_stream
+            else None
+        )
+
+    def branches(self, output: Tensor) -> list[Branch]:
         """The whole block, then each branch whose write reached `output`."""
         origin = self._origins.get(output)
         writes: list[_Write] = []
@@ -148,15 +160,15 @@ class BranchWatch:
         while write is not None:
             writes.insert(0, write)
             write = write.previous
-        found = [Crossing("block", self.input, self._tap(output))]
+        found = [Branch(WHOLE_BLOCK, self.input, self._activation_of(output))]
         seen: Counter[bool] = Counter()
         for _, group in groupby(writes, key=lambda write: write.source):
-            for attends, before, after in self._branches(list(group)):
+            for attends, before, after in self._told_apart(list(group)):
                 seen[attends] += 1
-                found.append(Crossing(branch_name(attends, seen[attends]), before, after))
+                found.append(Branch(branch_name(attends, seen[attends]), before, after))
         return found
 
-    def _branches(self, writes: list[_Write]) -> Iterator[tuple[bool, Tap, Tap]]:
+    def _told_apart(self, writes: list[_Write]) -> Iterator[tuple[bool, Activation, Activation]]:
         """The branches of writes that read the same stream."""
         first, last = writes[0], writes[-1]
         terms = [(write, term) for write in writes for term in write.terms]
@@ -169,23 +181,27 @@ class BranchWatch:
         nodes = [term.node for _, term in terms]
         gradients = split_gradients(nodes, first.edge, first.before, last.after, self._hooks)
         for (write, term), gradient in zip(terms, gradients, strict=True):
-            written = write.after.value - write.before.value if term.value is None else term.value
-            after = Tap(first.before.value + written, last.after.gradient)
-            yield term.attends, Tap(first.before.value, gradient), after
+            written = (
+                precise(write.after.value) - write.before.value
+                if term.value is None
+                else term.value
+            )
+            after = Activation(precise(first.before.value) + written, last.after.gradient)
+            yield term.attends, Activation(first.before.value, gradient), after
 
     def _opaque(self) -> _Origin:
         """A custom kernel's or a collective's result counts as a branch of the newest stream."""
         writes = {origin.last_write for origin in self._origins.values() if origin.last_write}
         return _Origin(next(iter(writes - {w.previous for w in writes}), None), on_stream=False)
 
-    def _tap(self, tensor: Tensor) -> Tap:
+    def _activation_of(self, tensor: Tensor) -> Activation:
         origin = self._origins.get(tensor)
-        if origin and origin.tap and origin.tap[0] == _state(tensor):
-            return origin.tap[1]
-        tap = Tap.on(tensor, self._hooks)
+        if origin and origin.activation and origin.activation[0] == state_of(tensor):
+            return origin.activation[1]
+        activation = Activation.of(tensor, self._hooks)
         if origin:
-            self._origins[tensor] = origin._replace(tap=(_state(tensor), tap))
-        return tap
+            self._origins[tensor] = origin._replace(activation=(state_of(tensor), activation))
+        return activation
 
 
 def branch_name(attends: bool, ordinal: int) -> str:
@@ -194,11 +210,6 @@ def branch_name(attends: bool, ordinal: int) -> str:
         return "cross_attention"
     kind = "attention" if attends else "mlp"
     return kind if ordinal == 1 else f"{kind}_{ordinal}"
-
-
-def _state(tensor: Tensor) -> object:
-    """Changes when a tensor is written to, or joins the graph after reentrant checkpointing."""
-    return tensor._version, tensor.requires_grad
 
 
 @cache

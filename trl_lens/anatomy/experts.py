@@ -8,7 +8,7 @@ from trl_lens.ranks.shards import shape_of
 def expert_count(module: nn.Module) -> int:
     """How many experts `module` holds in 3-D parameters with the expert first, or 0."""
     count = getattr(module, "num_experts", 0)
-    shapes = [shape_of(parameter) for parameter in module.parameters(recurse=False)]
+    shapes = [shape_of(parameter) for parameter in module.parameters(recurse=False) if count]
     return count if any(len(shape) == 3 and shape[0] == count for shape in shapes) else 0
 
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from trl_lens.anatomy.anatomy import Anatomy, Block
-from trl_lens.anatomy.hooks import Arguments, Hooks, Keywords
+from trl_lens.anatomy.calls import Arguments, Keywords
+from trl_lens.anatomy.hooks import Hooks
 from trl_lens.anatomy.names import ancestors
 from trl_lens.ranks.shards import local
 
@@ -40,38 +41,28 @@ class Padding:
         }
         self._open: dict[nn.Module, _Call] = {}
         self._remembered: dict[tuple[Block, int], list[_Call]] = {}
+        self._last: tuple[object, list[_Call], Tensor | None] | None = None
+        """The last question and its answer. The calls are kept so that their ids stay theirs."""
 
     def attach(self, hooks: Hooks) -> None:
-        for module in self._positions:
-            hooks.before(module, self._enter)
-            hooks.after(module, self._leave)
+        hooks.around(self._positions, self._enter, self._leave)
 
     def forget(self) -> None:
         self._open.clear()
         self._remembered.clear()
+        self._last = None
 
     def remember(self, block: Block, stream: Tensor) -> None:
         """Reentrant checkpointing passes the same memory again, once the calls have closed."""
         self._remembered[block, local(stream).data_ptr()] = self._around(block)
 
     def real_tokens(self, block: Block, stream: Tensor) -> Tensor | None:
-        """True for each real token of `stream`, or None if all are."""
+        """True for each real token of `stream`, or None if all are. Neighbours share the tensor."""
         calls = self._around(block) or self._remembered.get((block, local(stream).data_ptr()), [])
-
-        def fits(tensor: object) -> bool:
-            return isinstance(tensor, Tensor) and tensor.shape == stream.shape[:-1]
-
-        # In a decoder, the masks further out are the encoder's, which may have the same shape.
-        decoding = [i for i, call in enumerate(calls) if "encoder_hidden_states" in call]
-        for call in calls[: decoding[-1] + 1] if decoding else calls:
-            if fits(call.get("attention_mask")):
-                return torch.ne(call["attention_mask"], 0).to(stream.device)
-        for call in calls if decoding else ():
-            if fits(call.get("labels")):
-                # Ignored labels are padding only after the last one that counts.
-                counted_from_here = torch.ne(call["labels"], IGNORED_LABEL).flip(-1).cumsum(-1)
-                return torch.gt(counted_from_here.flip(-1), 0).to(stream.device)
-        return None
+        question = (stream.shape[:-1], stream.device, *map(id, calls))
+        if self._last is None or self._last[0] != question:
+            self._last = question, calls, _real_tokens(calls, stream)
+        return self._last[2]
 
     def _around(self, block: Block) -> list[_Call]:
         return [self._open[module] for module in self._holders[block] if module in self._open]
@@ -80,5 +71,22 @@ class Padding:
         given = dict(zip(self._positions[module], arguments, strict=False)) | keywords
         self._open[module] = {key: given[key] for key in _WANTED if given.get(key) is not None}
 
-    def _leave(self, module: nn.Module, arguments: Arguments, output: Any) -> None:
+    def _leave(self, module: nn.Module, output: Any) -> None:
         self._open.pop(module, None)
+
+
+def _real_tokens(calls: list[_Call], stream: Tensor) -> Tensor | None:
+    def fits(tensor: object) -> bool:
+        return isinstance(tensor, Tensor) and tensor.shape == stream.shape[:-1]
+
+    # In a decoder, the masks further out are the encoder's, which may have the same shape.
+    decoding = [i for i, call in enumerate(calls) if "encoder_hidden_states" in call]
+    for call in calls[: decoding[-1] + 1] if decoding else calls:
+        if fits(call.get("attention_mask")):
+            return torch.ne(call["attention_mask"], 0).to(stream.device)
+    for call in calls if decoding else ():
+        if fits(call.get("labels")):
+            # Ignored labels are padding only after the last one that counts.
+            counted_from_here = torch.ne(call["labels"], IGNORED_LABEL).flip(-1).cumsum(-1)
+            return torch.gt(counted_from_here.flip(-1), 0).to(stream.device)
+    return None

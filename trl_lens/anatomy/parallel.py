@@ -11,11 +11,15 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from trl_lens.anatomy.hooks import Hooks
-from trl_lens.anatomy.taps import Gradient, Tap, precise
+from trl_lens.anatomy.observations import Activation, Gradient, precise
 
 
 def split_gradients(
-    outputs: Sequence[Node | None], edge: GradientEdge | None, before: Tap, after: Tap, hooks: Hooks
+    outputs: Sequence[Node | None],
+    edge: GradientEdge | None,
+    before: Activation,
+    after: Activation,
+    hooks: Hooks,
 ) -> list[Gradient]:
     """For each branch, the gradient that `x` would get from that branch and the skip path alone.
 
@@ -53,7 +57,7 @@ def _summed(
         total.deliver(sum(parts[1:], parts[0]))
         parts.clear()
 
-    after.listen(parts.append)
+    after.listen(lambda gradient: parts.append(precise(gradient)))
     for node, index in readers:
         hooks.on_gradient(node, lambda passed, _, at=index: parts.append(precise(passed[at])))
     before.listen(finish)

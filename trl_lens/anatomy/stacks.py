@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from trl_lens.ranks.shards import shape_of
 from trl_lens.settings import SettingError
@@ -88,6 +89,6 @@ def _depth(module: nn.Module) -> int:
 
 
 def _is_layer(module: nn.Module) -> bool:
-    has_matrix = any(len(shape_of(p)) > 1 for p in module.parameters(recurse=False))
+    has_matrix = any(is_lazy(p) or len(shape_of(p)) > 1 for p in module.parameters(recurse=False))
     # A layer under an adapter has children, and is still one layer.
     return hasattr(module, "base_layer") or (has_matrix and not any(module.children()))

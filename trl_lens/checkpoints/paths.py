@@ -9,10 +9,10 @@ from torch import Tensor
 
 from trl_lens.checkpoints import loading
 from trl_lens.checkpoints.finding import Checkpoints
-from trl_lens.numerics.sketches import fold_all, fold_each
+from trl_lens.numerics.sketches import sketch_all, sketch_each
 from trl_lens.probes.landscape.trajectory import Path
-from trl_lens.probes.weights import Weights
 from trl_lens.schema.frames import Floats
+from trl_lens.training.weights import Weights
 
 # Matrices from different random starts are at right angles, and training turns them only so far.
 _LEAST_COSINE = 0.5
@@ -47,22 +47,22 @@ def read_path(
     points = [(name, step, source) for name, run in runs.items() for step, source in run.items()]
     kept = _snapshot_rows([len(run) for run in runs.values()], most_snapshots)
     centre = weights.flatten(weights.parameters)
-    origin = fold_all(weights.split(centre))
-    folds, snapshots, beginnings = [], {}, {}
+    origin = sketch_all(weights.split(centre))
+    sketches, snapshots, beginnings = [], {}, {}
     for row, (name, _, source) in enumerate(points):
         loaded = loading.load_weights(source, weights.anatomy.model)
         if [(n, p.shape) for n, p in loaded.items()] != _layout(weights):
             raise DifferentStartsError(points[0][0], str(source), "their architectures differ")
         tensors = [parameter.detach().cpu() for parameter in loaded.values()]
-        folds.append((fold_all(tensors) - origin).sum(dim=0).double().numpy())
+        sketches.append((sketch_all(tensors) - origin).sum(dim=0).double().numpy())
         if row in kept:
             snapshots[row] = weights.flatten(tensors)
         if name not in beginnings and points[row][1]:
-            beginnings[name] = torch.stack(fold_each([t for t in tensors if t.ndim > 1]))
+            beginnings[name] = torch.stack(sketch_each([t for t in tensors if t.ndim > 1]))
     for parameter, tensor in zip(weights.parameters, weights.split(centre), strict=True):
         parameter.data.copy_(tensor)
     names, steps, _ = zip(*points, strict=True)
-    path = Path(steps, np.array(folds), snapshots, names if len(runs) > 1 else None)
+    path = Path(steps, np.array(sketches), snapshots, names if len(runs) > 1 else None)
     _check_starts(path, beginnings)
     return path
 
@@ -103,7 +103,7 @@ def _beginning(path: Path, run: str) -> tuple[Floats, float]:
     """A run's first checkpoint, and how far it is likely to have come by then."""
     rows = [i for i, name in enumerate(path.runs or ()) if name == run and path.steps[i]]
     if len(rows) < 2:
-        return path.folds[rows[0]], np.inf
-    legs = np.linalg.norm(np.diff(path.folds[rows], axis=0), axis=1)
+        return path.sketches[rows[0]], np.inf
+    legs = np.linalg.norm(np.diff(path.sketches[rows], axis=0), axis=1)
     first, second = path.steps[rows[0]], path.steps[rows[1]]
-    return path.folds[rows[0]], float(max(legs[0] * first / (second - first), legs.sum()))
+    return path.sketches[rows[0]], float(max(legs[0] * first / (second - first), legs.sum()))

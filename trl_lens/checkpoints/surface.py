@@ -13,16 +13,16 @@ from trl_lens.anatomy.anatomy import Anatomy
 from trl_lens.checkpoints import loading
 from trl_lens.checkpoints.finding import Checkpoints
 from trl_lens.checkpoints.paths import check_adapters, read_path
-from trl_lens.probes.bench import bench_for
 from trl_lens.probes.budgets import CopyBudget
-from trl_lens.probes.landscape.drawing import Easel
+from trl_lens.probes.landscape.drawing import SurfaceSampler
 from trl_lens.probes.landscape.slope import check_slope
-from trl_lens.probes.probe import NotMeasuredError
-from trl_lens.probes.weights import Weights
+from trl_lens.probes.replay import replaying
 from trl_lens.schema.frames import Frame
 from trl_lens.settings import Settings
 from trl_lens.trainers.recipes import trainer_for
 from trl_lens.trainers.replay import replay
+from trl_lens.training.step import NotMeasuredError
+from trl_lens.training.weights import Weights
 
 # The two axes, and the checkpoint that is being read.
 _WORKING_COPIES = 3
@@ -71,8 +71,8 @@ def draw(
     try:
         with (
             torch.no_grad(),
-            bench_for(weights, partial(replay, trainer, batch), "surface") as bench,
+            replaying(weights, partial(replay, trainer, batch), "surface") as context,
         ):
-            return Easel(bench, check_slope(bench), step).path_plane(path)
+            return SurfaceSampler(context, check_slope(context), step).path_plane(path)
     except NotMeasuredError as reason:
         raise ValueError(str(reason)) from None

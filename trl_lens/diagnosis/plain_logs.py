@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import fsspec
 import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
 from trl_lens.runs import event_file
 from trl_lens.runs.codec import Start
+from trl_lens.runs.logdir import filesystem_of
 from trl_lens.runs.recording import Recording
 from trl_lens.schema import tables
 from trl_lens.schema.frames import MISSING, Frame
@@ -58,7 +58,7 @@ class _State(BaseModel):
 
 def read_plain_logs(path: str | os.PathLike[str]) -> dict[str, Recording]:
     """A state file; or a folder's scalars by sub-folder; or else its newest state files."""
-    filesystem, root = fsspec.url_to_fs(os.fspath(path))
+    filesystem, root = filesystem_of(path)
     if filesystem.isfile(root) and not _is_event_file(root):
         return {".": _from_state(filesystem, root)}
     files = sorted(filesystem.find(root))

@@ -1,7 +1,7 @@
 """The plane that holds most of a path.
 
-The whole path is known only as folds, which give distances but no directions. A few snapshots give
-directions. The plane is the best one, for the whole path, among those that the snapshots span.
+The whole path is known only as count sketches, which give distances but no directions. A few
+snapshots give directions. The plane is the best one, for the whole path, among those they span.
 """
 
 from collections.abc import Iterator, Sequence
@@ -49,18 +49,18 @@ def combine(weights: Floats, snapshots: Sequence[Tensor], centre: Sequence[Tenso
     return combined
 
 
-def path_plane(folds: Floats, snapshot_rows: Sequence[int], products: Floats) -> PathPlane:
+def path_plane(sketches: Floats, snapshot_rows: Sequence[int], products: Floats) -> PathPlane:
     """The path's top two principal directions within the snapshots' span.
 
-    `folds` is (points, width), relative to the centre. `snapshot_rows` says which points are the
+    `sketches` is (points, width), relative to the centre. `snapshot_rows` says which points are the
     snapshots, and `products` is their `gram`. Their own coordinates are exact.
     """
     lengths, directions = np.linalg.eigh(products)
     real = lengths > _NEGLIGIBLE * lengths[-1]
     orthonormal = directions[:, real] / np.sqrt(lengths[real])
-    folded_basis = orthonormal.T @ folds[snapshot_rows]
-    inside = folds @ np.linalg.pinv(folded_basis)
-    outside = folds - inside @ folded_basis
+    sketched_basis = orthonormal.T @ sketches[snapshot_rows]
+    inside = sketches @ np.linalg.pinv(sketched_basis)
+    outside = sketches - inside @ sketched_basis
     inside[snapshot_rows], outside[snapshot_rows] = products @ orthonormal, 0
 
     centred = inside - inside.mean(axis=0)
@@ -68,7 +68,7 @@ def path_plane(folds: Floats, snapshot_rows: Sequence[int], products: Floats) ->
     # The path comes from the left, and bends upwards.
     side = np.array([-inside[0], inside.mean(axis=0)])[: axes.shape[1]]
     axes = axes * np.where(np.einsum("ij,ji->i", side, axes) < 0, -1, 1)
-    coordinates = np.zeros((len(folds), 2))
+    coordinates = np.zeros((len(sketches), 2))
     coordinates[:, : axes.shape[1]] = inside @ axes
     beside = inside - inside @ axes @ axes.T
     variance = inside.var(axis=0).sum() + outside.var(axis=0).sum()

@@ -1,65 +1,29 @@
-"""How the residual stream changes between two places, without a wait for the device."""
+"""How the residual stream changes between two places, `y = x + f(x)`, summarised over tokens.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+A summary is one row of numbers:
+
+    tokens      how many were counted
+    influence   the sum of `1 - cos(x, y)`
+    reuse       the sum of `x . y / y . y`
+    undefined   how many of the ratios `norm(y - x) / norm(x)` are NaN
+    ...         up to 65 quantiles of those ratios, each for an equal number of the tokens
+"""
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from trl_lens.schema.frames import Floats
+from trl_lens.schema.frames import MISSING, Floats
 
+_SUMS = 4
 _QUANTILES = 65
 """An odd number, so that one of them is the median."""
+NO_TOKENS = np.zeros(_SUMS + _QUANTILES)
 
 
-@dataclass(frozen=True)
-class Change:
-    """What some tokens show of `y = x + f(x)`."""
-
-    tokens: int
-    influence: float
-    """The sum of `1 - cos(x, y)`."""
-    reuse: float
-    """The sum of `x . y / y . y`."""
-    ratios: Floats
-    """Of `norm(y - x) / norm(x)`, in order. Each stands for an equal number of the tokens."""
-
-    @classmethod
-    def of(cls, row: Floats) -> Self:
-        """From a row of `changes`."""
-        tokens, influence, reuse, unordered = row[:4].tolist()
-        ratios = row[4 : 4 + int(tokens)]
-        return cls(int(tokens), influence, reuse, ratios * np.nan if unordered else ratios)
-
-    @classmethod
-    def merged(cls, parts: Sequence[Self]) -> Self | None:
-        """Of all their tokens, if there are any, and no larger than one of them can be."""
-        parts = [part for part in parts if part.tokens]
-        if len(parts) < 2:
-            return next(iter(parts), None)
-        ratios = np.concatenate([part.ratios for part in parts])
-        counts = np.concatenate([np.full(len(p.ratios), p.tokens / len(p.ratios)) for p in parts])
-        tokens, order = sum(part.tokens for part in parts), ratios.argsort()
-        kept = min(tokens, _QUANTILES)
-        middles = counts[order].cumsum() - counts[order] / 2
-        quantiles = np.interp(np.arange(0.5, kept) * tokens / kept, middles, ratios[order])
-        return cls(
-            tokens,
-            sum(part.influence for part in parts),
-            sum(part.reuse for part in parts),
-            (quantiles * np.nan if np.isnan(ratios).any() else quantiles).astype(np.float32),
-        )
-
-    @property
-    def median_ratio(self) -> float:
-        """Exact for one pass, or for passes of few tokens."""
-        return float(np.median(self.ratios))
-
-
-def changes(x: Tensor, y: Tensor, written: Tensor, real: Tensor | None) -> Tensor:
-    """A row for each `Change`, from the (changes, tokens) norms of `x`, `y` and `y - x`.
+def summarise(x: Tensor, y: Tensor, written: Tensor, real: Tensor | None) -> Tensor:
+    """A summary for each row of the (rows, tokens) norms of `x`, `y` and `y - x`.
 
     The angles follow from these three sides, which spares a pass over the stream, and is more
     exact than a cosine where they are small.
@@ -78,3 +42,34 @@ def changes(x: Tensor, y: Tensor, written: Tensor, real: Tensor | None) -> Tenso
     places = middles * tokens.clamp(min=_QUANTILES) / _QUANTILES - 0.5
     around = torch.cat([places.floor(), places.ceil()], dim=1).long().clamp(max=x.shape[1] - 1)
     return torch.cat([sums, ordered.gather(1, around).view(len(x), 2, -1).mean(dim=1)], dim=1)
+
+
+def merge(summaries: Floats, starts: NDArray[np.intp]) -> Floats:
+    """One summary for each run of rows that begins at one of `starts`."""
+    return np.array([_merged(part) for part in np.split(summaries, starts[1:])])
+
+
+def figures(summaries: Floats) -> Floats:
+    """(3, rows): the median ratio, the mean influence and the mean reuse.
+
+    The median is exact for one pass, or for passes of few tokens.
+    """
+    tokens, influence, reuse, undefined = summaries[:, :_SUMS].T
+    kept = np.clip(tokens, 1, _QUANTILES).astype(int)
+    middle = _SUMS + np.stack([(kept - 1) // 2, kept // 2], axis=1)
+    median = np.where(undefined, np.nan, np.take_along_axis(summaries, middle, 1).mean(axis=1))
+    return np.where(tokens, [median, influence / tokens, reuse / tokens], MISSING)
+
+
+def _merged(summaries: Floats) -> Floats:
+    summaries = summaries[summaries[:, 0] > 0]
+    if len(summaries) < 2:
+        return next(iter(summaries), NO_TOKENS)
+    tokens = summaries[:, 0]
+    kept = np.minimum(tokens, _QUANTILES).astype(int)
+    ratios = summaries[:, _SUMS:][np.arange(_QUANTILES) < kept[:, None]]
+    order = ratios.argsort()
+    counts = np.repeat(tokens / kept, kept)[order]
+    places = np.arange(0.5, _QUANTILES) * max(tokens.sum() / _QUANTILES, 1)
+    quantiles = np.interp(places, counts.cumsum() - counts / 2, ratios[order])
+    return np.concatenate([summaries[:, :_SUMS].sum(axis=0), quantiles])

@@ -1,1 +1,1 @@
-"""One measurement a file, and what they share."""
+"""What is found by replaying a batch."""

@@ -1,9 +1,13 @@
 """Each micro-batch's own loss, to hold the accumulated loss against."""
 
-from trl_lens.probes.bench import bench_for
+from collections.abc import Iterator
+
 from trl_lens.probes.budgets import Job
-from trl_lens.probes.probe import NotMeasuredError, Probe, Step, Subject
+from trl_lens.probes.probe import Probe, Request
+from trl_lens.probes.replay import replaying
+from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import ACCUMULATION
+from trl_lens.training.step import NotMeasuredError, Step
 
 # Each costs a forward pass, and a wrong scale is a factor of 2 or more, so a few are enough.
 _MOST_REPLAYED = 4
@@ -14,25 +18,19 @@ class Accumulation(Probe):
 
     name = ACCUMULATION.name
     runs_before_update = True
+    _done = False
 
-    def __init__(self, subject: Subject) -> None:
-        super().__init__(subject)
-        self._done = False
+    def request(self, step: Step) -> Request | None:
+        return None if self._done or len(step.batch.micro_batches) < 2 else Request(Job.UNPACED)
 
-    def is_due(self, step: Step) -> bool:
-        return not self._done and len(step.backward.micro_batches) > 1
-
-    def run(self, step: Step) -> None:
-        batches, self._done = step.backward.micro_batches, True
-        if step.backward.policy:
+    def run(self, step: Step, job: Job) -> Iterator[Frame]:
+        batches, self._done = step.batch.micro_batches, True
+        if step.batch.policy:
             raise NotMeasuredError("A policy's loss is about 0, whatever it is scaled by.")
         losses = []
-        with self.subject.time.spending(Job.UNPACED):
-            for batch in batches[:_MOST_REPLAYED]:
-                with bench_for(self.weights, batch.alone, "accumulation") as bench:
-                    losses.append(bench.loss())
-        step.emit(
-            ACCUMULATION.at(
-                step.number, micro_batch=range(len(losses)), batches=len(batches), own_loss=losses
-            )
+        for batch in batches[:_MOST_REPLAYED]:
+            with replaying(self.weights, batch.alone, "accumulation") as replay:
+                losses.append(replay.loss())
+        yield ACCUMULATION.at(
+            step.number, micro_batch=range(len(losses)), batches=len(batches), own_loss=losses
         )

@@ -3,34 +3,42 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import Enum
+from enum import Enum, auto
 from time import perf_counter
 
 import psutil
 
-from trl_lens.probes.weights import Weights
+from trl_lens.training.weights import Weights
 
 
 class Job(Enum):
-    """Work that sets its own pace: its share of the spare time, and a first guess at its cost.
+    """What the lens's time is booked to, apart from routine recording."""
 
-    With a share each, a cheap job cannot starve a dear one. The guess is in forward passes, and
-    errs high.
-    """
-
-    SURFACE = (0.55, 90)
-    CURVATURE = (0.2, 350)
-    OBJECTIVES = (0.1, 12)
-    TRACING = (0.08, 8)
-    PUBLISHING = (0.05, 2)
-    UNPACED = (0.0, 0)
+    SURFACE = auto()
+    CURVATURE = auto()
+    OBJECTIVES = auto()
+    TRACING = auto()
+    PUBLISHING = auto()
+    FIXED = auto()
+    """Runs whatever the budget says, and leaves less of it for the others."""
+    UNPACED = auto()
     """Runs whatever the budget says, and is not held against it."""
+    CLOSING = auto()
 
 
+# For work that sets its own pace: its share of the spare time, so that a cheap job cannot starve an
+# expensive one, and a first guess at its cost in forward passes, which errs high.
+_PACES = {
+    Job.SURFACE: (0.55, 90),
+    Job.CURVATURE: (0.2, 350),
+    Job.OBJECTIVES: (0.1, 12),
+    Job.TRACING: (0.08, 8),
+    Job.PUBLISHING: (0.05, 2),
+}
 # The same work takes longer on a busy machine, or on a longer batch.
 _CAUTION = 1.25
 # By then, what the lens does once at the start no longer weighs much.
-_STEPS_BEFORE_JUDGING = 200
+STEPS_BEFORE_JUDGING = 200
 
 
 class TimeBudget:
@@ -40,25 +48,32 @@ class TimeBudget:
         self._share = share
         self._steps = 0
         self._training_seconds = 0.0
-        self._lens_seconds = 0.0
+        self._routine_seconds = 0.0
+        self._booked = 0.0
+        """To jobs, in this step."""
         self._spent: dict[Job, float] = defaultdict(float)
         self._last_cost: dict[Job, float] = {}
         self._pass_seconds: dict[Job, float] = {}
 
-    def count_step(self, training_seconds: float, lens_seconds: float) -> None:
+    def count_step(self, training_seconds: float, lens_seconds: float) -> float:
+        """Returns how much of `lens_seconds` was routine recording."""
+        routine, self._booked = max(lens_seconds - self._booked, 0.0), 0.0
         self._steps += 1
         self._training_seconds += training_seconds
-        self._lens_seconds += lens_seconds
+        self._routine_seconds += routine
+        return routine
 
     def expect(self, pass_seconds: float, *jobs: Job) -> None:
         """Say what one forward pass takes in these `jobs`, for a better first guess."""
         self._pass_seconds |= dict.fromkeys(jobs, pass_seconds)
 
     def allows(self, job: Job) -> bool:
-        share, passes = job.value
+        share, passes = _PACES[job]
         if not self._steps:
             return False
-        spare = self._share * self._training_seconds - self._routine_seconds
+        spare = (
+            self._share * self._training_seconds - self._routine_seconds - self._spent[Job.FIXED]
+        )
         # A forward pass is at most half of a step.
         pass_seconds = self._pass_seconds.get(job, self._training_seconds / self._steps / 2)
         cost = self._last_cost.get(job, passes * pass_seconds)
@@ -67,17 +82,13 @@ class TimeBudget:
     def overrun(self) -> str:
         """Why nothing is left for the paced jobs, if nothing is. A budget of 0 asks for that."""
         is_over = self._routine_seconds > self._share * self._training_seconds > 0
-        if not is_over or self._steps < _STEPS_BEFORE_JUDGING:
+        if not is_over or self._steps < STEPS_BEFORE_JUDGING:
             return ""
         return (
             f"Routine recording adds {self._routine_seconds / self._training_seconds:.1%} to "
             f"training, over time_budget={self._share:g}, so what sets its own pace waits for the "
-            "end. A larger sample_every costs less, and plot_frequency draws surfaces regardless."
+            "end. plot_frequency draws surfaces regardless."
         )
-
-    @property
-    def _routine_seconds(self) -> float:
-        return max(self._lens_seconds - sum(self._spent.values()), 0.0)
 
     @contextmanager
     def spending(self, job: Job) -> Iterator[None]:
@@ -87,6 +98,7 @@ class TimeBudget:
         finally:
             self._last_cost[job] = perf_counter() - started
             self._spent[job] += self._last_cost[job]
+            self._booked += self._last_cost[job]
 
 
 class CopyBudget:
@@ -96,7 +108,7 @@ class CopyBudget:
     """
 
     def __init__(self, budget_gib: float, weights: Weights) -> None:
-        copy_gib = weights.local_size * weights.dtype.itemsize * weights.census.neighbours / 2**30
+        copy_gib = weights.local_size * weights.dtype.itemsize * weights.layout.neighbours / 2**30
         # Running out of host memory is the one failure that cannot be caught.
         free_gib = psutil.virtual_memory().available / 2**30
         everyone = weights.ranks.gather((copy_gib, free_gib), "the room for copies")

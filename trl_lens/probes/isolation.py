@@ -1,41 +1,19 @@
 """Puts back whatever running the model again would change."""
 
-import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trl_lens.ranks.shards import fsdp_modules
+from trl_lens.training.random_state import RandomState
 
 # Buffers that a forward pass changes are small: running statistics, counters, rotary tables.
 # The large ones are masks and quantised weights.
 _LARGEST_BUFFER = 1 << 20
-
-
-class RandomState:
-    """The state of Python's, NumPy's and torch's global generators."""
-
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._python = random.getstate()
-        self._numpy = np.random.get_state()  # noqa: NPY002 (the global one is what training uses)
-        self._cpu = torch.get_rng_state()
-        self._devices = {
-            device: torch.get_device_module(device).get_rng_state(device)
-            for device in set(devices)
-            if device.type not in ("cpu", "meta")
-        }
-
-    def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)  # noqa: NPY002
-        torch.set_rng_state(self._cpu)
-        for device, state in self._devices.items():
-            torch.get_device_module(device).set_rng_state(state, device)
 
 
 @contextmanager

@@ -1,71 +1,66 @@
 """The gradient of each term of the loss, and how the terms agree."""
 
+from collections.abc import Iterator
 from itertools import combinations
 
 import numpy as np
 
-from trl_lens.numerics.sketches import fold_each
-from trl_lens.numerics.tensors import joined, norms, to_host
-from trl_lens.probes.bench import Bench, bench_for
+from trl_lens.numerics.sketches import sketch_each
+from trl_lens.numerics.stacking import norms
+from trl_lens.numerics.tensors import joined, to_host
 from trl_lens.probes.budgets import Job
-from trl_lens.probes.probe import Loss, Probe, Step, Subject
-from trl_lens.schema.frames import MISSING, Floats
+from trl_lens.probes.probe import Probe, ProbeContext, Request
+from trl_lens.probes.replay import ReplayContext, replaying
+from trl_lens.schema.frames import MISSING, Floats, Frame
 from trl_lens.schema.tables import OBJECTIVE_COSINES, OBJECTIVES, WHOLE_MODEL
+from trl_lens.training.step import Loss, Step
 
 
 class Objectives(Probe):
-    """Replays the step's batch once for each term. Norms are exact, and cosines come from folds."""
+    """Replays the step's batch once for each term. Cosines come from count sketches."""
 
     name = OBJECTIVES.name
+    runs_at_end = True
 
-    def __init__(self, subject: Subject) -> None:
-        super().__init__(subject)
+    def __init__(self, context: ProbeContext) -> None:
+        super().__init__(context)
         self._has_terms = True
         self._measured_at = 0
         self._blocks = [WHOLE_MODEL, *dict.fromkeys(self.weights.blocks)]
         self._members = np.array(self._blocks)[:, None] == np.array(self.weights.blocks)
         self._members[0] = True
 
-    def is_due(self, step: Step) -> bool:
-        asked = self.subject.settings.plots_at(step.number)
-        paced = step.sampled and self.subject.time.allows(Job.OBJECTIVES)
-        return self._has_terms and (asked or paced)
+    def request(self, step: Step) -> Request | None:
+        asked = self.settings.plots_at(step.number)
+        wanted = self._has_terms and (asked or step.sampled)
+        return Request(Job.OBJECTIVES, can_wait=not asked) if wanted else None
 
-    def finish(self, step: Step) -> None:
-        if self._has_terms and self._measured_at != step.number:
-            self.run(step)
-
-    def run(self, step: Step) -> None:
+    def run(self, step: Step, job: Job) -> Iterator[Frame]:
+        if not self._has_terms or self._measured_at == step.number:
+            return
         self._measured_at = step.number
-        with (
-            self.subject.time.spending(Job.OBJECTIVES),
-            bench_for(self.weights, step.backward.replay, "terms of the loss") as bench,
-        ):
-            terms = bench.objective.terms()
+        with replaying(self.weights, step.batch.replay, "terms of the loss") as replay:
+            terms = replay.objective.terms()
             self._has_terms = len(terms) > 1
             if not self._has_terms:
                 return
-            found = {name: _norms_and_folds(bench, loss) for name, loss in terms.items()}
+            found = {name: _norms_and_sketches(replay, loss) for name, loss in terms.items()}
         blocks = self._blocks
-        step.emit(
-            OBJECTIVES.at(
-                step.number,
-                term=[name for name in found for _ in blocks],
-                block=blocks * len(found),
-                grad_norm=np.concatenate(
-                    [np.sqrt(self._by_block(np.square(each))) for each, _ in found.values()]
-                ),
-            )
+        yield OBJECTIVES.at(
+            step.number,
+            term=[name for name in found for _ in blocks],
+            block=blocks * len(found),
+            grad_norm=np.concatenate(
+                [np.sqrt(self._by_block(np.square(each))) for each, _ in found.values()]
+            ),
         )
         pairs = list(combinations(found, 2))
-        step.emit(
-            OBJECTIVE_COSINES.at(
-                step.number,
-                term=[name for name, _ in pairs for _ in blocks],
-                other=[name for _, name in pairs for _ in blocks],
-                block=blocks * len(pairs),
-                cosine=np.concatenate([self._cosines(found[a][1], found[b][1]) for a, b in pairs]),
-            )
+        yield OBJECTIVE_COSINES.at(
+            step.number,
+            term=[name for name, _ in pairs for _ in blocks],
+            other=[name for _, name in pairs for _ in blocks],
+            block=blocks * len(pairs),
+            cosine=np.concatenate([self._cosines(found[a][1], found[b][1]) for a, b in pairs]),
         )
 
     def _by_block(self, each: Floats) -> Floats:
@@ -77,7 +72,7 @@ class Objectives(Probe):
         return np.where(aa * bb == 0, MISSING, ab / np.sqrt(aa * bb))
 
 
-def _norms_and_folds(bench: Bench, loss: Loss) -> tuple[Floats, Floats]:
-    _, gradients = bench.gradient(of=loss)
-    each, folds = to_host(norms(gradients), joined(fold_each(gradients)))
-    return each.astype(np.float64), folds.reshape(len(gradients), -1).astype(np.float64)
+def _norms_and_sketches(replay: ReplayContext, loss: Loss) -> tuple[Floats, Floats]:
+    _, gradients = replay.gradient(of=loss)
+    each, sketches = to_host(norms(gradients), joined(sketch_each(gradients)))
+    return each.astype(np.float64), sketches.reshape(len(gradients), -1).astype(np.float64)

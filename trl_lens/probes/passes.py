@@ -6,10 +6,10 @@ from contextlib import closing, contextmanager
 import torch
 from torch import Tensor, nn
 
-from trl_lens.probes.isolation import RandomState, undisturbed
-from trl_lens.probes.probe import Loss, MicroBatch, NotMeasuredError, Step
-from trl_lens.probes.weights import Weights
+from trl_lens.probes.isolation import undisturbed
 from trl_lens.ranks.shards import piece_of
+from trl_lens.training.step import Loss, MicroBatch, NotMeasuredError, Step
+from trl_lens.training.weights import Weights
 
 
 def gradients_of(loss: Tensor, weights: Weights) -> list[Tensor | None]:
@@ -37,29 +37,27 @@ def gradients_of(loss: Tensor, weights: Weights) -> list[Tensor | None]:
 
 
 @contextmanager
-def as_trained(
-    step: Step, weights: Weights, randomness: RandomState
-) -> Iterator[Iterator[tuple[MicroBatch, Loss]]]:
+def as_trained(step: Step, weights: Weights) -> Iterator[Iterator[tuple[MicroBatch, Loss]]]:
     """The step's losses again: in training mode, at their scale, from the same random state."""
-    backward, model = step.backward, weights.anatomy.model
+    model, scale = weights.anatomy.model, 1.0 if step.scale.loss is None else float(step.scale.loss)
     if weights.unreplayable:
         raise NotMeasuredError(weights.unreplayable)
-    if not backward.micro_batches:
+    if not step.batch.micro_batches:
         raise NotMeasuredError("The step's batch is not known, so it cannot be replayed.")
 
     def losses() -> Generator[tuple[MicroBatch, Loss], None, None]:
-        for batch in backward.micro_batches:
+        for batch in step.batch.micro_batches:
             if isinstance(batch.as_trained, str):
                 raise NotMeasuredError(batch.as_trained)
             weights.ranks.meet("a replay")
             with batch.as_trained() as objective:
-                yield batch, lambda: backward.loss_scale * objective.loss()
+                yield batch, lambda: scale * objective.loss()
 
     modes = [(module, module.training) for module in model.modules()]
     with undisturbed(model), closing(losses()) as each:
         for module, training in modes:
             module.training = training
-        randomness.restore()
+        step.random_state.restore()
         try:
             yield each
         except RuntimeError as error:  # Out of memory, or reentrant checkpointing.

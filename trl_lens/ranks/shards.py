@@ -15,8 +15,13 @@ class Storage:
     def value(self, parameter: nn.Parameter) -> Tensor:
         return local(parameter).data
 
-    def gradient(self, parameter: nn.Parameter) -> Tensor | None:
-        return None if parameter.grad is None else piece_of(parameter.grad, parameter)
+    def gradients(self, parameters: Sequence[nn.Parameter]) -> list[Tensor | None]:
+        return [
+            g
+            if (g := p.grad) is None or (type(g) is Tensor and not g.is_sparse)
+            else piece_of(g, p)
+            for p in parameters
+        ]
 
     def piece(self, parameter: nn.Parameter) -> tuple[int, ...]:
         """Which piece this rank holds. Ranks with copies of one piece give the same answer."""
@@ -24,7 +29,7 @@ class Storage:
 
 
 def local(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
+    return tensor if type(tensor) is Tensor else getattr(tensor, "_local_tensor", tensor)
 
 
 def shape_of(parameter: Tensor) -> Sequence[int]:

@@ -1,29 +1,52 @@
 """Records one start of a run, a step at a time."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_lens.measurements.measurement import NOTHING_TRAINABLE
+from trl_lens.measurements.supervision import TOKENS
 from trl_lens.numerics.tensors import device_of
-from trl_lens.probes.budgets import Job, TimeBudget
-from trl_lens.probes.machine import machine_frame
-from trl_lens.probes.probe import Backward, Step
+from trl_lens.probes.budgets import CopyBudget, Job, TimeBudget
+from trl_lens.probes.incidents.incidents import Incidents
+from trl_lens.probes.probe import ProbeContext
 from trl_lens.ranks.group import Ranks
-from trl_lens.recorder.crew import Crew
-from trl_lens.recorder.obstacles import NO_BLOCKS
-from trl_lens.recorder.outlet import Outlet, logger
-from trl_lens.recorder.rounds import Rounds
-from trl_lens.recorder.setup import Setup
+from trl_lens.recorder.collector import Collector
+from trl_lens.recorder.dispatcher import SinkDispatcher
+from trl_lens.recorder.failures import Failures
+from trl_lens.recorder.machine import StepClock
+from trl_lens.recorder.measuring import Measuring
+from trl_lens.recorder.redaction import without_credentials
+from trl_lens.recorder.scheduler import ProbeScheduler, Schedule
+from trl_lens.recorder.startup import find_blocks, open_sinks, start_of, survey, with_first_settings
 from trl_lens.recorder.steering import Steering
-from trl_lens.recorder.survey import describe_blocks, survey, with_first_settings
 from trl_lens.recorder.termination import Termination
-from trl_lens.schema.tables import EVENTS, MACHINE, METRICS, RESIDUALS, SETTINGS, SURFACE
+from trl_lens.schema.frames import MISSING
+from trl_lens.schema.tables import EVENTS, GRADIENTS, MACHINE, METRICS, PATH, STEPS, SURFACE
 from trl_lens.settings import SettingError
-from trl_lens.sinks import sink_openers
+from trl_lens.sinks.sink import logger
+from trl_lens.steering.orders import RATE_SCALE
+from trl_lens.training.random_state import RandomState
+from trl_lens.training.setup import Setup
+from trl_lens.training.step import Batch, LossScale, Step
+from trl_lens.training.trainable import TrainableParameters
+from trl_lens.training.weights import Weights
 
 _STEPS_BETWEEN_PUBLISHING = 1000
+
+
+class Passes(NamedTuple):
+    """What the loop knows once a step's gradients are complete."""
+
+    losses: Sequence[Tensor | float]
+    batch: Batch
+    scale: LossScale
 
 
 def open_recorder(describe: Callable[[], Setup]) -> "Recorder | None":
@@ -47,151 +70,235 @@ class Recorder:
     """
 
     def __init__(self, setup: Setup, ranks: Ranks) -> None:
-        settings = self.settings = setup.settings
-        anatomy, census = survey(setup, ranks)
-        self._published_at = self.steps_done = setup.start.resumed_from
-        self._ranks, self._device = ranks, device_of(setup.model)
-        self.outlet = Outlet(self.steps_done, speaks=ranks.index == 0)
-        self.rounds: Rounds | None = None
-        if self.outlet.speaks:
-            self._open_sinks(setup)
-        if blocks := describe_blocks(anatomy, ranks, self.steps_done):
-            self.outlet.write([blocks])
-        else:
-            self.outlet.warn(RESIDUALS.name, NO_BLOCKS)
-        norms: list[float] = self.rounds.recent_norms() if self.rounds else []
-        setup = replace(setup, earlier_norms=ranks.gather(norms, "earlier norms")[0])
-        self._time = TimeBudget(settings.time_budget)
-        self._crew = Crew(setup, anatomy, census, self._time, self.outlet)
-        self.steering = Steering(setup, ranks, self.outlet)
+        self._setup, self._ranks, self.settings = setup, ranks, setup.settings
+        self._anatomy, self._layout = survey(setup, ranks)
+        self._published_at = self.steps_done = setup.steps_done
+        dispatcher = self.dispatcher = SinkDispatcher(self.steps_done, speaks=ranks.index == 0)
+        start = start_of(setup, dispatcher)
+        self.diagnosis = open_sinks(setup, start, dispatcher) if dispatcher.speaks else None
+        self._blocks = find_blocks(setup, self._anatomy, ranks, dispatcher)
+        self._device, self._time = device_of(setup.model), TimeBudget(self.settings.time_budget)
+        self._failures = Failures(ranks, dispatcher)
+        self._collector = Collector(ranks, self._failures, dispatcher)
+        self._trainable = TrainableParameters(self._anatomy.model)
+        context = self._context()
+        self._measuring = Measuring(context, self._collector, self._failures)
+        self._schedule_for(context)
+        self.steering = Steering(setup, start, ranks, dispatcher)
+        self._random_state: RandomState | None = None
+        """From the start of a step, until its backward pass."""
         self._step: Step | None = None
-        self._awaits_backward = False
         self._last_step: Step | None = None
-        self._lens_seconds = 0.0
-        self._overrun = False
-        self._termination = Termination(self._terminated) if self.outlet.speaks else None
+        self._schedule: Schedule = {}
+        self._has_complained = False
+        self._termination = Termination(self._terminated) if dispatcher.speaks else None
         self.event("started")
-        self.restart_clock()
+        self.clock = StepClock(self._time, self._device)
+
+    @property
+    def has_steps(self) -> bool:
+        return self.steps_done > self._setup.steps_done
 
     def before_step(self) -> None:
-        number = self.outlet.step = self.steps_done + 1
-        samples_at = self.steering.settings.samples_at
-        self._step = Step(number, samples_at(number), samples_at(number + 1), self._crew.frames)
-        self._awaits_backward = True
-        with self._working():
-            self._crew.before_step(self._step)
+        self.dispatcher.step = self.steps_done + 1
+        with self.clock:
+            self._measuring.unhook()  # A Trainer can give up a step half way.
+            self._step, self._random_state = None, RandomState(self._devices)
+            if self.steering.settings.samples_at(self.steps_done + 1):
+                self._measuring.watch()
 
-    def after_backward(self, describe: Callable[[], Backward] | None) -> None:
-        """`describe` is called here, so that its failures and its time are the lens's."""
-        if (step := self._step) is None or not self._awaits_backward:
+    def after_backward(self, describe: Callable[[], Passes] | None, *, moved: bool = False) -> None:
+        """`describe` is called here, so that its failures and its time are the lens's.
+
+        `moved`: it comes too late, after the update, so the step cannot be sampled.
+        """
+        random_state, self._random_state = self._random_state, None
+        if random_state is None:
             return
-        self._awaits_backward = False
         with self._working():
-            with self.outlet.containing("steps"):
-                if describe:
-                    step.backward = describe()
-            self._crew.after_backward(step)
+            self._measuring.unhook()
+            step, schedule = None, {}
+            with self.dispatcher.containing(STEPS.name):
+                if describe and not self._ranks.lost:
+                    step = self._make_step(describe(), random_state, moved)
+                    self._follow_unfreezing(step)
+                    self._measuring.after_backward(step)
+                    schedule = self._scheduler.schedule(step)
+            schedules = self._collect(f"step {self.dispatcher.step}", schedule if step else None)
+            if step and schedules and None not in schedules:
+                self._step, self._schedule = step, schedules[0] or {}
+                hooks = self._measuring.hooks_for(Incidents.name)
+                self._scheduler.before_update(step, self._schedule, hooks)
+            elif schedules:
+                self.dispatcher.warn(
+                    STEPS.name, "A step ended without a backward pass that the lens saw."
+                )
 
     def after_step(self) -> None:
-        self.after_backward(None)
-        step, self._step = self._step, None
-        if step is None:
+        if self.dispatcher.step == self.steps_done:
             return
-        self.steps_done = step.number
+        self.after_backward(None)
+        step, self._step, self.steps_done = self._step, None, self.dispatcher.step
         with self._working():
-            self.steering.take_orders(step)
-            if not self._crew.after_step(step):
+            self._measuring.unhook()
+            ordered = self.steering.take_orders()
+            if step is None:
                 return
-            self._last_step = step
-            overdue = step.number - self._published_at >= _STEPS_BETWEEN_PUBLISHING
-            wanted = (SURFACE.name in step.due or overdue) and self._time.allows(Job.PUBLISHING)
-            if wanted or step.wants_surface or self.settings.plots_at(step.number):
-                self._published_at = step.number
-                with self._time.spending(Job.PUBLISHING):
-                    self.outlet.publish()
-        self._count_time(step)
-        if self.rounds:
-            with self._working():
-                self.rounds.examine()
+            self._after_update(
+                step, self._schedule | ({SURFACE.name: Job.SURFACE} if ordered else {}), ordered
+            )
+        self._last_step = step
+        measuring, collector = self._measuring, self._collector
+        seconds = self.clock.end_step(step, measuring.hook_seconds - collector.waited_seconds)
+        measuring.hook_seconds = collector.waited_seconds = 0.0
+        with self.clock:
+            with self.dispatcher.containing(MACHINE.name):
+                self.dispatcher.write(
+                    [self.clock.frame(collector.frame(TOKENS, step.number), *seconds)]
+                )
+                if not self._has_complained and (complaint := self.clock.complaint()):
+                    self._has_complained = True
+                    self.dispatcher.warn(*complaint)
+            if self.diagnosis:
+                self.diagnosis.examine()
 
     def reason_to_stop(self, own: str | None = None) -> str | None:
         """The first critical finding, or else any rank's `own` reason. Every rank must ask."""
-        if self.rounds and (finding := self.rounds.critical):
+        if self.diagnosis and (finding := self.diagnosis.critical):
             own = f"{finding.rule}: {finding.message}"
-        with self.outlet.containing("stop_on_critical"):
+        with self.dispatcher.containing("stop_on_critical"):
             return next(filter(None, self._ranks.gather(own, "stopping")), None)
         return None
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        """Copy in the trainer's own figures."""
-        frame = METRICS.at(self.steps_done, name=list(metrics), value=list(metrics.values()))
-        self.outlet.write([frame])
+        with self.clock:
+            frame = METRICS.at(self.steps_done, name=list(metrics), value=list(metrics.values()))
+            self.dispatcher.write([frame])
 
     def event(self, kind: str, detail: str = "") -> None:
-        self.outlet.write([EVENTS.at(self.steps_done, kind=kind, detail=detail, time=time.time())])
+        frame = EVENTS.at(
+            self.steps_done, kind=kind, detail=without_credentials(detail), time=time.time()
+        )
+        self.dispatcher.write([frame])
 
     def checkpointed(self, folder: Path) -> None:
-        self.event("checkpoint", str(folder))
-        if self.outlet.speaks and folder.is_dir():
-            with self._working():
-                self._crew.save(folder)
-
-    def restart_clock(self) -> None:
-        """Leave the time since the last step, an evaluation say, out of the next step's."""
-        self._step_began = time.perf_counter() - self._lens_seconds
+        """Every rank must call this. A run that goes on from here has lost nothing."""
+        with self._working():
+            self._collect("a checkpoint", None)
+            self.event("checkpoint", str(folder))
+            if self.dispatcher.speaks and folder.is_dir():
+                with self._time.spending(Job.FIXED):
+                    self._scheduler.save(folder, self.steps_done)
 
     def close(self, error: BaseException | None = None, *, probes: bool = True) -> None:
         """End the run, with the closing `probes` unless it ended in `error`."""
-        self.outlet.step = self.steps_done
-        with self.outlet.containing("control"):
+        self.dispatcher.step = self.steps_done
+        with self.dispatcher.containing("control"):
             self.steering.close()
-        self._crew.unhook()
+        self._measuring.unhook()
         try:
-            if error is not None:
+            with self._working():
+                started = time.perf_counter()
+                if error is None or self._ranks.size == 1:  # The others may not be here.
+                    self._collect("the end", None)
+                if error is None and probes and self._last_step:
+                    self._scheduler.finish(self._last_step)
+            if error is None:
+                self.event(
+                    "finished", f"The closing probes took {time.perf_counter() - started:.1f} s."
+                )
+            else:
                 self.event("failed", f"{type(error).__name__}: {error}")
-                return
-            started = time.perf_counter()
-            if probes and self._last_step is not None:
-                self._crew.finish(self._last_step)
-            seconds = time.perf_counter() - started
-            self.event("finished", f"The closing probes took {seconds:.1f} s.")
         finally:
-            self._crew.close()
-            if self.rounds:
-                self.rounds.conclude()
-            self.outlet.publish()
-            self.outlet.close()
+            self._ranks.close()
+            if self.diagnosis:
+                self.diagnosis.conclude()
+            self.dispatcher.publish()
+            self.dispatcher.close()
             if self._termination:
                 self._termination.remove()
+
+    def _make_step(self, passes: Passes, random_state: RandomState, moved: bool) -> Step:
+        number, samples_at = self.dispatcher.step, self.steering.settings.samples_at
+        rates = [
+            MISSING if group.get("lr") is None else group["lr"] * group.get(RATE_SCALE, 1)
+            for group in self._setup.parameter_groups
+        ]
+        sampled = samples_at(number) and not moved
+        return Step(number, sampled, samples_at(number + 1), *passes, rates, random_state)
+
+    def _after_update(self, step: Step, schedule: Schedule, ordered: bool) -> None:
+        self._measuring.after_update(step)
+        plots = ordered or self.settings.plots_at(step.number)
+        # A broken update must stop the run before it is saved, and a report should be whole.
+        if step.sampled and (plots or self.settings.stop_on_critical):
+            self._collect("an update", None)
+        self._scheduler.after_update(step, schedule)
+        overdue = step.number - self._published_at >= _STEPS_BETWEEN_PUBLISHING
+        has_news = overdue or schedule.get(SURFACE.name) is Job.SURFACE
+        if plots or (has_news and self._time.allows(Job.PUBLISHING)):
+            self._published_at = step.number
+            with self._time.spending(Job.PUBLISHING):
+                self.dispatcher.publish()
+
+    def _collect(self, topic: str, schedule: Schedule | None) -> list[Schedule | None]:
+        """Every rank's `schedule`, or none if the ranks cannot talk."""
+        if not self._ranks.lost:
+            with self.dispatcher.containing("ranks", self._ranks.close):
+                return self._collector.collect(topic, schedule)
+        return []
+
+    def _follow_unfreezing(self, step: Step) -> None:
+        if self._setup.unreadable_weights or self._layout.is_pipeline:
+            return
+        if self._trainable.have_grown(look_for_new=step.sampled):
+            if self._last_step:
+                self.dispatcher.gap(
+                    PATH.name, "More parameters became trainable, so the path starts again here."
+                )
+            self._measuring.rebuild(context := self._context())
+            self._schedule_for(context)
+
+    def _context(self) -> ProbeContext:
+        """For the parameters that are trainable now, which it also records."""
+        unreadable = self._setup.unreadable_weights
+        weights = Weights(
+            self._anatomy, {} if unreadable else self._trainable.by_name, self._layout
+        )
+        self._devices = {parameter.device for parameter in weights.parameters}
+        if weights.size:
+            self.dispatcher.write([weights.describe(self.dispatcher.step)])
+        elif unreadable or not self._trainable.awaits_lazy_modules:
+            self.dispatcher.warn(GRADIENTS.name, unreadable or NOTHING_TRAINABLE)
+        copies = CopyBudget(self.settings.snapshot_budget_gib, weights)
+        return ProbeContext(
+            self._setup,
+            weights,
+            self._blocks,
+            self._time,
+            copies,
+            lambda step: self._measuring.measuring_blocks(step),
+        )
+
+    def _schedule_for(self, context: ProbeContext) -> None:
+        own = self.diagnosis.recent_norms() if self.diagnosis else []
+        norms = self._ranks.gather(own, "earlier norms")[0]
+        self._scheduler = ProbeScheduler(
+            context, norms, self._collector, self._failures, self.dispatcher
+        )
 
     def _terminated(self, is_fatal: bool) -> None:
         self.event("failed" if is_fatal else "signal", "SIGTERM")
 
-    def _open_sinks(self, setup: Setup) -> None:
-        openers = sink_openers(setup.folder, setup.start, setup.mirror_metrics)
-        for name, open_sink in openers.items():
-            with self.outlet.containing(name):
-                self.outlet.add(open_sink())
-        self.rounds = Rounds(self.outlet, setup.folder, setup.start)
-        own = {f"lens.{name}": value for name, value in setup.settings.model_dump().items()}
-        described = {**setup.description, **own}
-        frame = SETTINGS.at(self.steps_done, name=list(described), value=list(described.values()))
-        self.outlet.write([frame])
-
     @contextmanager
     def _working(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._lens_seconds += time.perf_counter() - started
-
-    def _count_time(self, step: Step) -> None:
-        ended = time.perf_counter()
-        lens = self._lens_seconds + step.hook_seconds - step.waited_seconds
-        training = ended - self._step_began - lens
-        self._time.count_step(training, lens)
-        self._step_began, self._lens_seconds = ended, 0.0
-        if not self._overrun and (reason := self._time.overrun()):
-            self._overrun = True
-            self.outlet.warn("time_budget", reason)
-        with self._working(), self.outlet.containing(MACHINE.name):
-            self.outlet.write([machine_frame(step, self._device, training, lens)])
+        kind = self._device.type
+        with (
+            self.clock,
+            torch.no_grad(),
+            torch.autocast(kind, enabled=False)
+            if torch.is_autocast_enabled(kind)
+            else nullcontext(),
+            np.errstate(all="ignore"),
+        ):
+            yield

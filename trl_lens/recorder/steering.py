@@ -1,14 +1,16 @@
-"""Takes a run's orders, records each, and keeps what they ask for."""
+"""Takes a run's orders, records each, and carries them out."""
 
 import time
 
-from trl_lens.probes.probe import Step
 from trl_lens.ranks.group import Ranks
-from trl_lens.recorder.outlet import Outlet, logger
-from trl_lens.recorder.setup import Setup
-from trl_lens.schema.tables import EVENTS, SURFACE
+from trl_lens.recorder.dispatcher import SinkDispatcher
+from trl_lens.recorder.lr_scaling import LearningRateScaler
+from trl_lens.runs.codec import Start
+from trl_lens.schema.tables import EVENTS
+from trl_lens.sinks.sink import logger
 from trl_lens.steering.inbox import Inbox
 from trl_lens.steering.orders import Action, Order
+from trl_lens.training.setup import Setup
 
 # Listing a folder on a network's disk can take longer than a step.
 _SECONDS_BETWEEN_LOOKS = 1.0
@@ -20,55 +22,61 @@ class Steering:
     With it, the first rank reads the inbox and tells the others, in one more message a step.
     """
 
-    def __init__(self, setup: Setup, ranks: Ranks, outlet: Outlet) -> None:
+    def __init__(
+        self, setup: Setup, start: Start, ranks: Ranks, dispatcher: SinkDispatcher
+    ) -> None:
         self.settings = setup.settings
         """As the orders so far have left them."""
-        self.rate_factor = 1.0
-        """What this step's orders multiply the learning rate by."""
+        self._scalers = [LearningRateScaler(optimizer) for optimizer in setup.optimizers]
         self.wants_stop = False
-        self._setup, self._ranks, self._outlet = setup, ranks, outlet
+        self._setup, self._ranks, self._dispatcher = setup, ranks, dispatcher
         self._next_look = 0.0
         self._inbox: Inbox | None = None
         if setup.settings.allow_control and ranks.index == 0:
-            with outlet.containing("control", self.close):
-                self._inbox = Inbox(setup.folder, setup.start)
+            with dispatcher.containing("control", self._close_inbox):
+                self._inbox = Inbox(setup.folder, start)
                 self._inbox.open()
 
-    def take_orders(self, step: Step) -> None:
-        """Call once the optimiser has stepped, and before the probes hear of it."""
-        self.rate_factor = 1.0
+    def take_orders(self) -> bool:
+        """Call once the optimiser has stepped. Returns whether a surface was ordered."""
         if not self.settings.allow_control or self._ranks.lost:
-            return
+            return False
+        obeyed = set()
         own: list[Order | None] = []
         if self._inbox and time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-            with self._outlet.containing("control", self.close):
+            with self._dispatcher.containing("control", self._close_inbox):
                 own = list(self._inbox.take())
-        with self._outlet.containing("control", self.close):
+        with self._dispatcher.containing("control", self._close_inbox):
             for order in self._ranks.gather(own, "orders")[0]:
                 if order is None:
-                    self._record(step, "refused", "A file in the inbox was not an order.")
+                    self._record("refused", "A file in the inbox was not an order.")
                 elif reason := self._why_not(order.action):
-                    self._record(step, "refused", f"{order}: {reason}")
+                    self._record("refused", f"{order}: {reason}")
                 else:
-                    self._obey(order, step)
-                    self._record(step, "steered", str(order))
+                    self._obey(order)
+                    obeyed.add(order.action)
+                    self._record("steered", str(order))
+        return Action.SURFACE in obeyed
 
     def close(self) -> None:
+        for scaler in self._scalers:
+            scaler.remove()
+        self._close_inbox()
+
+    def _close_inbox(self) -> None:
         inbox, self._inbox = self._inbox, None
         if inbox:
             inbox.close()
 
-    def _obey(self, order: Order, step: Step) -> None:
+    def _obey(self, order: Order) -> None:
         match order.action:
-            case Action.SURFACE:
-                step.due.add(SURFACE.name)
-                step.wants_surface = True
             case Action.SAMPLE_EVERY:
                 pace = {"sample_every": int(order.value or 1)}
                 self.settings = self.settings.model_copy(update=pace)
             case Action.SCALE_LR:
-                self.rate_factor *= order.value or 1
+                for scaler in self._scalers:
+                    scaler.multiply(order.value or 1)
             case Action.STOP:
                 self.wants_stop = True
 
@@ -79,13 +87,14 @@ class Steering:
         if action is Action.STOP and not setup.can_stop:
             return "Only a Trainer can be told to save and stop."
         if action is Action.SCALE_LR and any(
-            group.get("lr") is None for group in setup.optimizer.param_groups
+            group.get("lr") is None for group in setup.parameter_groups
         ):
             return "This optimiser sets its own rate."
         hidden = setup.unreadable_weights or setup.storage.opaque
         return hidden if action in (Action.SURFACE, Action.SCALE_LR) else None
 
-    def _record(self, step: Step, kind: str, detail: str) -> None:
-        if self._outlet.speaks:
-            logger.warning("trl-lens: %s at step %d: %s", kind, step.number, detail)
-        self._outlet.write([EVENTS.at(step.number, kind=kind, detail=detail, time=time.time())])
+    def _record(self, kind: str, detail: str) -> None:
+        step = self._dispatcher.step
+        if self._dispatcher.speaks:
+            logger.warning("trl-lens: %s at step %d: %s", kind, step, detail)
+        self._dispatcher.write([EVENTS.at(step, kind=kind, detail=detail, time=time.time())])

@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -29,11 +30,20 @@ class _File:
         return size < self.position or self.cut_off_at not in (None, size)
 
 
+def filesystem_of(path: str | os.PathLike[str]) -> tuple[fsspec.AbstractFileSystem, str]:
+    """Only a URL is parsed, since fsspec gives `a::b` and `data:a` meanings of its own."""
+    if "://" in (text := os.fspath(path)):
+        return fsspec.url_to_fs(text)  # type: ignore[no-any-return]
+    return fsspec.filesystem("file"), Path(
+        os.path.normpath(Path(text).expanduser().absolute())
+    ).as_posix()
+
+
 class Logdir:
     """The runs under a folder. Each `refresh` reads only what was written since the last."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._filesystem, self._root = fsspec.url_to_fs(os.fspath(path))
+        self._filesystem, self._root = filesystem_of(path)
         self._files: dict[str, _File] = {}
         self._recordings: dict[str, Recording] = defaultdict(Recording)
         self.notes: list[str] = []

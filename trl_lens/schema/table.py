@@ -1,6 +1,7 @@
 """How a table is declared, and how its rows become a frame."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
@@ -26,11 +27,26 @@ class Kind(Enum):
 Column = str | Sequence[str] | ArrayLike | None
 
 
+@dataclass(frozen=True)
+class Plot:
+    """A column along the steps: a map by layer if the table has a `block`, and else a line."""
+
+    name: str
+    """`page/chart`. It goes at the end of that page."""
+    title: str
+    reading: str
+    """One line on how to read it."""
+    column: str
+    label: str
+    log: bool = False
+
+
 class Table:
     """A table's name and its columns, after the `step` that every table has."""
 
-    def __init__(self, name: str, /, **columns: Kind) -> None:
+    def __init__(self, name: str, /, *plots: Plot, **columns: Kind) -> None:
         self.name = name
+        self.plots = plots
         self.columns = columns
 
     def __repr__(self) -> str:

@@ -1,6 +1,6 @@
 """Every table that a run can hold. docs/tables.md says what each column means."""
 
-from trl_lens.schema.table import Kind, Table
+from trl_lens.schema.table import Kind, Plot, Table
 
 TEXT, INDEX, NUMBER, COUNT, FLAG = Kind.TEXT, Kind.INDEX, Kind.NUMBER, Kind.COUNT, Kind.FLAG
 
@@ -50,7 +50,18 @@ OPTIMIZER = Table(
     direction_cosine=NUMBER,
     clip_factor=NUMBER,
 )
-NOISE = Table("noise", batches=COUNT, signal_to_noise=NUMBER)
+NOISE = Table(
+    "noise",
+    Plot(
+        "gradients/noise",
+        "How much of the gradient is signal?",
+        "From the spread between micro-batches. Below 1, noise leads.",
+        column="signal_to_noise",
+        label="signal / noise",
+    ),
+    batches=COUNT,
+    signal_to_noise=NUMBER,
+)
 TOWERS = Table("towers", tower=TEXT, grad_share=NUMBER, update_share=NUMBER)
 RESIDUALS = Table(
     "residuals",

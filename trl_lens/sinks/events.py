@@ -2,18 +2,31 @@
 
 import atexit
 import os
+import stat
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trl_lens.runs import event_file
 from trl_lens.runs.codec import Encoder, Start
+from trl_lens.schema import tables
 from trl_lens.schema.frames import Frame, is_missing
-from trl_lens.schema.tables import CURVATURE, EVENTS, METRICS, OPTIMIZER, STEPS
+from trl_lens.schema.tables import CURVATURE, EVENTS, METRICS, NOT_MEASURED, OPTIMIZER, STEPS
+from trl_lens.sinks.sink import logger
 
 # What a killed process can lose, against how many steps share a chunk's overhead.
 _SECONDS_BETWEEN_WRITES = 2.0
 _MOST_WAITING_FRAMES = 2000
+# Later steps cannot be understood without the newest of each description, and every statement.
+_DESCRIPTIONS = {
+    table.name
+    for table in (
+        *(tables.SETTINGS, tables.PARAMETERS, tables.BLOCKS, tables.MEMBERSHIP, tables.SCHEDULE),
+        *(tables.CAPACITY, tables.RESUMES, tables.TRIAL, tables.TRIAL_SETTINGS),
+    )
+}
+_STATEMENTS = {NOT_MEASURED.name, tables.FINDINGS.name}
 
 HEADLINES = {
     STEPS.name: ("loss", "grad_norm"),
@@ -40,11 +53,11 @@ class EventSink:
 
     def __init__(self, folder: Path, start: Start, *, mirror_metrics: bool = False) -> None:
         """`mirror_metrics`: write the trainer's metrics as scalars too, as nobody else does."""
-        name = f"events.out.tfevents.{start.time_ns}.{os.getpid()}{event_file.SUFFIX}"
-        self._path = folder / event_file.SUBFOLDER / name
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._path.write_bytes(event_file.opening_record())
-        self._encoder = Encoder(start)
+        self._folder, self._start = folder / event_file.SUBFOLDER, start
+        self._open(start.time_ns)
+        self._last_step = start.resumed_from
+        self._kept: dict[object, Frame] = {}
+        """What a new file would have to say again."""
         self._mirror_metrics = mirror_metrics
         self._waiting: list[Frame] = []
         self._lock = threading.RLock()  # A signal's handler may write in the middle of a write.
@@ -87,14 +100,51 @@ class EventSink:
         except Exception as error:  # The next call from training raises it.
             self._error = error
 
+    def _open(self, time_ns: int) -> None:
+        self._path = (
+            self._folder / f"events.out.tfevents.{time_ns}.{os.getpid()}{event_file.SUFFIX}"
+        )
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._path.write_bytes(event_file.opening_record())
+        self._encoder = Encoder(self._start)
+
     def _append(self, frames: list[Frame]) -> None:
+        if cause := self._why_lost():
+            frames = [*self._kept.values(), self._start_again(cause), *frames]
         last_step = max(int(frame.steps[-1]) for frame in frames)
         records = [event_file.chunk_record(last_step, self._encoder.encode(frames))]
         for frame in frames:
             records += [event_file.scalars_record(*figures) for figures in self._scalars(frame)]
+            self._remember(frame)
         # Opened for each write: closing is what makes mounted buckets and NFS show the new bytes.
         with self._path.open("ab") as file:
             file.write(b"".join(records))
+
+    def _why_lost(self) -> str:
+        try:
+            found = self._path.stat()
+        except FileNotFoundError as error:
+            return str(error.strerror)
+        # Only an empty one: a network's disk may report a size that is out of date.
+        return "It is empty" if stat.S_ISREG(found.st_mode) and not found.st_size else ""
+
+    def _start_again(self, cause: str) -> Frame:
+        self._open(time.time_ns())
+        first, last = self._start.resumed_from + 1, self._last_step
+        lost = f", with the records of steps {first} to {last}" if last >= first else ""
+        reason = (
+            f"The event file was deleted during the run ({cause}){lost}. A new one was started."
+        )
+        logger.warning("trl-lens: %s: %s Training goes on.", self.name, reason)
+        return NOT_MEASURED.at(last, what=self.name, reason=reason)
+
+    def _remember(self, frame: Frame) -> None:
+        if frame.table == STEPS.name:
+            self._last_step = int(frame.steps[-1])
+        elif frame.table in _DESCRIPTIONS:
+            self._kept[frame.table] = frame
+        elif frame.table in _STATEMENTS or frame.labels.get("kind") == ("started",):
+            self._kept[frame.table, *frame.labels.values()] = frame
 
     def _scalars(self, frame: Frame) -> Iterator[tuple[int, dict[str, float]]]:
         yield from headlines(frame)

@@ -1,9 +1,13 @@
 """What the recorder asks of a destination."""
 
+import logging
 from collections.abc import Sequence
 from typing import Protocol
 
 from trl_lens.schema.frames import Frame
+
+# Logged, not `warnings.warn`ed, which a filter could turn into an error that stops the run.
+logger = logging.getLogger("trl_lens")
 
 
 class Sink(Protocol):

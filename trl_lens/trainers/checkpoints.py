@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from transformers import Trainer, TrainerControl
 
-from trl_lens.numerics.tensors import norms
-from trl_lens.recorder.outlet import logger
+from trl_lens.numerics.stacking import norms
 from trl_lens.recorder.recorder import Recorder
-from trl_lens.trainers import scale_out
+from trl_lens.sinks.sink import logger
 from trl_lens.trainers.starts import note_weights
+from trl_lens.training import wrappers
 
 
 class CheckpointGuard:
@@ -25,7 +25,7 @@ class CheckpointGuard:
             broken = may_save and self._weights_are_broken()
             reason = recorder.reason_to_stop("The weights are not finite." if broken else None)
             self._stopped = reason is not None
-            if reason and recorder.outlet.speaks:
+            if reason and recorder.dispatcher.speaks:
                 logger.warning("trl-lens: stop_on_critical ends the run, unsaved. %s", reason)
         if self._stopped:
             control.should_training_stop = True
@@ -37,6 +37,6 @@ class CheckpointGuard:
 
     def _weights_are_broken(self) -> bool:
         model = self._trainer.model_wrapped
-        storage = scale_out.wrapping_of(model)["storage"]
+        storage = wrappers.wrapping_of(model)["storage"]
         values = [storage.value(p) for p in model.parameters() if p.requires_grad]
         return not norms(values).isfinite().all()

@@ -1,43 +1,75 @@
 """What the recorder needs to know of a trainer that has begun."""
 
+import ast
+import dataclasses
 import os
-import time
+import re
 import uuid
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from transformers import Trainer, TrainerState, TrainingArguments
+from transformers import Trainer
 from transformers.integrations.integration_utils import TensorBoardCallback
 
-from trl_lens.recorder.setup import Setup, default_folder
-from trl_lens.runs.codec import Start
+from trl_lens.recorder.redaction import harmless
 from trl_lens.settings import Settings
-from trl_lens.trainers import scale_out
+from trl_lens.trainers.starts import start_frames
+from trl_lens.training import wrappers
+from trl_lens.training.batches import end_tokens_of
+from trl_lens.training.setup import Setup, default_folder
 
 _STATE_KEY = "trl_lens"
+_PAIRED_TRAINERS = {"DPOTrainer", "RewardTrainer"}
+_HOSTS = ("transformers.", "trl.")
 
 
-def setup_of(trainer: Trainer, settings: Settings) -> Setup:
+def setup_of(trainer: Trainer, settings: Settings, run_id: str) -> Setup:
     tensorboard_folder = _tensorboard_folder(trainer)
     folder = settings.save_path or tensorboard_folder or _usual_folder(trainer)
+    if folder != tensorboard_folder and trainer.state.is_hyper_param_search:
+        folder /= output_folder(trainer).name
     return Setup(
         model=trainer.model,
-        optimizer=scale_out.bare(trainer.optimizer),
+        optimizers=[wrappers.bare(trainer.optimizer)],
         settings=settings,
         folder=folder,
-        start=_start(trainer),
+        run_id=run_id,
+        steps_done=trainer.state.global_step,
         description=_described(trainer),
+        opening=partial(start_frames, trainer),
+        end_tokens=end_tokens_of(trainer.model, trainer.processing_class),
+        paired=any(kind.__name__ in _PAIRED_TRAINERS for kind in type(trainer).__mro__),
         warmup_steps=trainer.args.get_warmup_steps(trainer.state.max_steps),
         mirror_metrics=folder != tensorboard_folder,
         can_stop=True,
-        checkpoint=checkpoint_of(trainer.args, trainer.state)
-        if trainer.state.global_step
-        else None,
-        **scale_out.wrapping_of(trainer.model_wrapped),
+        checkpoint=checkpoint_of(trainer) if trainer.state.global_step else None,
+        **wrappers.wrapping_of(trainer.model_wrapped),
     )
 
 
-def checkpoint_of(arguments: TrainingArguments, state: TrainerState) -> Path:
-    return Path(arguments.output_dir, f"checkpoint-{state.global_step}")
+def output_folder(trainer: Trainer) -> Path:
+    """`output_dir`, or under `hyperparameter_search` the trial's folder in it."""
+    return Path(trainer._get_output_dir(trainer._trial))
+
+
+def checkpoint_of(trainer: Trainer) -> Path:
+    return output_folder(trainer) / f"checkpoint-{trainer.state.global_step}"
+
+
+def claim_run(trainer: Trainer, retried: str | None) -> str:
+    """The run's id: that of the attempt that is `retried`, or the checkpoint's, or a new one.
+
+    A start that writes elsewhere than its checkpoint is a fork, and so a new run. The id is kept as
+    plain JSON: an `ExportableState` would crash the next save after resuming from a checkpoint made
+    without the lens.
+    """
+    output_dir = str(output_folder(trainer).resolve())
+    saved = trainer.state.stateful_callbacks.get(_STATE_KEY, {})
+    resumed = saved["run_id"] if saved.get("output_dir") == output_dir else None
+    run_id: str = retried or resumed or uuid.uuid4().hex
+    trainer.state.stateful_callbacks[_STATE_KEY] = {"run_id": run_id, "output_dir": output_dir}
+    return run_id
 
 
 def _tensorboard_folder(trainer: Trainer) -> Path | None:
@@ -57,32 +89,35 @@ def _usual_folder(trainer: Trainer) -> Path:
     return Path(trainer.args.output_dir, default_folder()).absolute()
 
 
-def _start(trainer: Trainer) -> Start:
-    """Continue the checkpoint's run, unless this one writes elsewhere and so is a fork of it.
-
-    The identity is kept as plain JSON. An `ExportableState` would crash the next save after
-    resuming from a checkpoint made without the lens.
-    """
-    state = trainer.state
-    output_dir = str(Path(trainer.args.output_dir).resolve())
-    saved = state.stateful_callbacks.get(_STATE_KEY, {})
-    run_id = saved["run_id"] if saved.get("output_dir") == output_dir else uuid.uuid4().hex
-    state.stateful_callbacks[_STATE_KEY] = {"run_id": run_id, "output_dir": output_dir}
-    return Start(run_id, time.time_ns(), state.global_step)
-
-
 def _described(trainer: Trainer) -> dict[str, object]:
-    model = trainer.model
+    model, arguments = trainer.model, trainer.args
+    # What a subclass of the user's own adds could be anything.
+    host = next(kind for kind in type(arguments).__mro__ if kind.__module__.startswith(_HOSTS))
+    declared = {field.name for field in dataclasses.fields(host)}
+    given = {f.name: getattr(arguments, f.name) for f in dataclasses.fields(arguments) if f.init}
+    if isinstance(options := given.get("optim_args"), str):
+        given["optim_args"] = _options(options)
+    name = getattr(model, "name_or_path", "") or type(model).__name__
     described = {
         "trainer": type(trainer).__name__,
-        "model": getattr(model, "name_or_path", "") or type(model).__name__,
-        "optimizer": type(scale_out.bare(trainer.optimizer)).__name__,
-        # `to_dict` hides tokens.
-        **trainer.args.to_dict(),
+        "model": harmless("model", name, declared=True),
+        "optimizer": type(wrappers.bare(trainer.optimizer)).__name__,
+        **{key: harmless(key, value, declared=key in declared) for key, value in given.items()},
         "max_steps": trainer.state.max_steps,
     }
+    if arguments.auto_find_batch_size:
+        described["train_batch_size"] = trainer._train_batch_size
     for adapter in getattr(model, "peft_config", {}).values():
         for name in ("peft_type", "r", "lora_alpha", "lora_dropout", "target_modules"):
             value = getattr(adapter, name, None)
             described.setdefault(f"peft.{name}", sorted(value) if isinstance(value, set) else value)
     return described
+
+
+def _options(text: str) -> dict[str, object]:
+    """`optim_args` is free text, such as `"rank=64, proj_type=std"`."""
+    options: dict[str, object] = dict(re.findall(r"(\w+)\s*=\s*([^,]*)", text))
+    for name, value in options.items():
+        with suppress(ValueError, SyntaxError):
+            options[name] = ast.literal_eval(str(value))
+    return options

@@ -1,7 +1,6 @@
-"""Holds a step's micro-batches until the step is over, in case it has to be explained."""
+"""Holds a step's micro-batches until the step is over, and says how to replay them."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,13 +11,10 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
-from trl_lens.probes.incidents.identity import tensors_of
-from trl_lens.probes.probe import MicroBatch, Objective, Replay
-from trl_lens.trainers.batches import copied
-from trl_lens.trainers.replay import bookkeeping_aside
-from trl_lens.trainers.targets import count_end_tokens, count_pairs, end_tokens_of
-
-_PAIRED_TRAINERS = {"DPOTrainer", "RewardTrainer"}
+from trl_lens.trainers.policies import LatestRollout, PolicyFigures, is_policy_trainer
+from trl_lens.trainers.replay import bookkeeping_aside, replay
+from trl_lens.training.batches import copied, tensors_of
+from trl_lens.training.step import Batch, MicroBatch, Objective, Replay
 
 PREFERENCE_FIGURES = {
     "rewards/chosen": "chosen_reward",
@@ -28,7 +24,7 @@ PREFERENCE_FIGURES = {
 
 
 @dataclass(frozen=True)
-class _Call:
+class Call:
     """One call of `compute_loss`."""
 
     inputs: Mapping[str, Any]
@@ -37,67 +33,69 @@ class _Call:
 
 
 class MicroBatches:
-    """It keeps references, not copies: the Trainer fetches a step's batches together anyway."""
+    """It copies only a step's first: the Trainer fetches a step's batches together anyway."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, probe_batch: Mapping[str, Any] | None) -> None:
         self._trainer = trainer
-        self._ends = end_tokens_of(trainer.model, trainer.processing_class)
-        self._paired = any(kind.__name__ in _PAIRED_TRAINERS for kind in type(trainer).__mro__)
-        self._calls: list[_Call] = []
-        self._holding = False
+        self._probe_batch = None if probe_batch is None else trainer._prepare_input(probe_batch)
+        # Surfaces share the first batch, so that they compare. A rollout goes stale instead.
+        self._rollout = (
+            LatestRollout() if probe_batch is None and is_policy_trainer(trainer) else None
+        )
+        self._policy = PolicyFigures(trainer)
+        self._first: Mapping[str, Any] | None = None
+        self.calls: list[Call] = []
 
     def begin_step(self) -> None:
-        self._calls, self._holding = [], True
+        self._first, self.calls = None, []
+        self._policy.begin_step()
 
-    def end_backward(self) -> None:
-        """Later calls are replays or evaluations."""
-        self._holding = False
+    def before_call(self, inputs: Mapping[str, Any]) -> None:
+        self._first = self._first or copied(inputs)
 
-    def hold(self, compute_loss: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        inputs = arguments[1] if len(arguments) > 1 else None
-        if not (self._holding and isinstance(inputs, Mapping)):
-            return compute_loss(*arguments, **keywords)
-        inputs = dict(inputs)
-        loss = compute_loss(*arguments, **keywords)
-        if isinstance(loss, Tensor):
-            self._calls.append(_Call(inputs, keywords, loss.detach()))
-        return loss
+    def batch(self, losses: Sequence[Tensor | float]) -> Batch:
+        """`losses` are those that `training_step` returned."""
+        trainer, first, calls = self._trainer, self._first, self.calls
+        policy, preferences = self._policy.of_step(), self._preferences()
+        if first is None:
+            name = type(trainer).__name__
+            reason = f"{name} does not get its loss from compute_loss, so there is none to replay."
+            return Batch([], reason, reason, policy, preferences)
+        self._probe_batch = self._probe_batch or first
+        probe_replay: Replay = partial(replay, trainer, self._probe_batch)
+        if rollout := self._rollout:
+            rollout.offer(first)
+            probe_replay = lambda: replay(trainer, rollout.latest())  # noqa: E731
+        micro_batches = [
+            MicroBatch(
+                call.inputs,
+                partial(replay, trainer, call.inputs),
+                partial(self._as_trained, call, calls, losses),
+                trainer.state.epoch,
+                partial(self._text, call.inputs),
+            )
+            for call in calls
+        ]
+        return Batch(
+            micro_batches, partial(replay, trainer, first), probe_replay, policy, preferences
+        )
 
-    def counts(self) -> dict[str, Any]:
-        """For the `supervision` table, still on the device."""
-        counts: dict[str, Any] = Counter()
-        for call in self._calls:
-            counts.update(count_end_tokens(call.inputs, self._ends))
-            counts.update(count_pairs(call.inputs) if self._paired else {})
-        return counts
-
-    def preferences(self) -> dict[str, float]:
-        """For the `preferences` table, from the lists that the trainer averages for its log."""
-        lists = getattr(self._trainer, "_metrics", {}).get("train", {}) if self._calls else {}
+    def _preferences(self) -> dict[str, float]:
+        """From the lists that the trainer averages for its log."""
+        lists = getattr(self._trainer, "_metrics", {}).get("train", {}) if self.calls else {}
         return {
-            column: fmean(lists[name][-len(self._calls) :])
+            column: fmean(lists[name][-len(self.calls) :])
             for name, column in PREFERENCE_FIGURES.items()
             if lists.get(name)
         }
 
-    def described(
-        self, step_loss: Tensor, replay_of: Callable[[Mapping[str, Any]], Replay | str]
-    ) -> list[MicroBatch]:
-        batches = []
-        for call in self._calls:
-            alone = replay_of(call.inputs)
-            as_trained = alone if isinstance(alone, str) else partial(self._again, call, step_loss)
-            text_of = partial(self._text, call.inputs)
-            batches.append(
-                MicroBatch(call.inputs, alone, as_trained, self._trainer.state.epoch, text_of)
-            )
-        return batches
-
     @contextmanager
-    def _again(self, call: _Call, step_loss: Tensor) -> Iterator[Objective]:
+    def _as_trained(
+        self, call: Call, calls: list[Call], losses: Sequence[Tensor | float]
+    ) -> Iterator[Objective]:
         trainer = self._trainer
         # Whatever `training_step` divided the loss by.
-        share = step_loss / torch.stack([each.loss.mean() for each in self._calls]).sum()
+        share = sum(losses) / torch.stack([each.loss.mean() for each in calls]).sum()
         share = share.nan_to_num(nan=1.0, posinf=1.0, neginf=1.0)
 
         def loss() -> Tensor:

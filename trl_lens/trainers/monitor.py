@@ -4,20 +4,32 @@ import inspect
 from collections.abc import Mapping
 from functools import partial
 from numbers import Real
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
+from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.integrations.integration_utils import rewrite_logs
 
-from trl_lens.recorder.outlet import logger
-from trl_lens.recorder.recorder import Recorder, open_recorder
+from trl_lens.recorder.recorder import Recorder
 from trl_lens.settings import Arguments, SettingError, Settings
-from trl_lens.trainers import scale_out
+from trl_lens.sinks.sink import logger
 from trl_lens.trainers.checkpoints import CheckpointGuard
-from trl_lens.trainers.description import checkpoint_of, setup_of
-from trl_lens.trainers.helm import Helm
-from trl_lens.trainers.starts import start_frames
+from trl_lens.trainers.description import checkpoint_of, claim_run, setup_of
+from trl_lens.trainers.micro_batches import MicroBatches
+from trl_lens.trainers.trainer_lens import TrainerLens
+from trl_lens.trainers.uploads import keep_out_of_uploads
 from trl_lens.trainers.watch import TrainerWatch
+
+
+class _Training(NamedTuple):
+    """One pass through the Trainer's loop, from `on_train_begin` on."""
+
+    trainer: Trainer
+    run_id: str
+    batch_size: int
+    batches: MicroBatches
+    watch: TrainerWatch
+    guard: CheckpointGuard
 
 
 class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
@@ -30,7 +42,7 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         plot_frequency: Steps between surfaces. By default, as often as `time_budget` allows.
         enable_3d: `False` for no surfaces and no curvature.
         save_path: The run's folder. By default, the Trainer's TensorBoard run.
-        sample_every: Steps between the dearer measurements. Step 1 is always sampled.
+        sample_every: Steps between the more expensive measurements. Step 1 is always sampled.
         time_budget: The share of training time that the lens may take at its own pace.
         snapshot_budget_gib: Host memory for copies of the weights.
         blocks: A pattern such as `transformer.h.{layer}`, if finding the blocks needs help.
@@ -47,13 +59,12 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
                 "probe_batch is not valid: a Trainer needs a collated batch, a dict of tensors, "
                 f"and this is a {type(self._settings.probe_batch).__name__}."
             )
-        self._trainer: Trainer | None = None
-        """A trainer that has begun, until its recorder is opened."""
-        self._watch: TrainerWatch | None = None
-        self._guard: CheckpointGuard | None = None
-        self._helm: Helm | None = None
-        self._recorder: Recorder | None = None
+        self._training: _Training | None = None
+        self._lens: TrainerLens | None = None
         self._closing_probes = True
+        self._failed: tuple[str, int] | None = None
+        """The run and the batch size of the last training, if it ended in an error."""
+        keep_out_of_uploads()
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._end(RuntimeError("train() was called again"))
@@ -62,29 +73,22 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
             logger.warning("trl-lens: no Trainer called the monitor. For a plain loop, use Lens.")
         elif self is leading_monitor(trainer):
             try:
-                self._guard = CheckpointGuard(trainer)
-                self._helm = Helm(scale_out.bare(trainer.optimizer))
-                batch = self._settings.probe_batch
-                self._watch = TrainerWatch(trainer, batch, self._after_backward, self._end)
-                self._trainer = trainer
+                self._training = self._begin(trainer)
             except Exception as error:
                 logger.warning("trl-lens: could not start (%r). Training goes on.", error)
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        if self._watch:
-            self._watch.begin_step()
-        if recorder := self._opened():
-            recorder.before_step()
+        if lens := self._opened():
+            lens.before_step()
 
     def on_pre_optimizer_step(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        self._after_backward()
+        self._before_clipping()
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        if (recorder := self._recorder) and self._helm:
-            recorder.after_step()
-            self._helm.follow(recorder.steering)
-            if recorder.steering.wants_stop:
-                control.should_save = control.should_training_stop = True
+        if self._lens:
+            self._lens.after_step()
+        if self._recorder and self._recorder.steering.wants_stop:
+            control.should_save = control.should_training_stop = True
         self._guard_checkpoint(control)
 
     def on_epoch_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -93,54 +97,67 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
     def on_log(
         self, args: Any, state: TrainerState, control: Any, logs: Mapping[str, Any], **_: Any
     ) -> None:
-        if not (recorder := self._opened()):
-            return
-        if numbers := {name: float(v) for name, v in logs.items() if isinstance(v, Real)}:
-            recorder.log(rewrite_logs(numbers))
-        # The last log comes before `load_best_model_at_end` changes the weights.
-        if "train_runtime" in logs:
-            self._end()
+        if lens := self._opened():
+            lens.log(rewrite_logs({name: v for name, v in logs.items() if isinstance(v, Real)}))
 
     def on_evaluate(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if self._recorder:
-            self._recorder.restart_clock()
+            self._recorder.clock.restart()
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        if self._recorder:
-            self._recorder.checkpointed(checkpoint_of(args, state))
-            self._recorder.restart_clock()
+        if self._recorder and self._training:
+            self._recorder.checkpointed(checkpoint_of(self._training.trainer))
+            self._recorder.clock.restart()
+
+    def on_push_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        keep_out_of_uploads()  # A monitor that was unpickled in this process has not done so.
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         self._end()
 
-    def _opened(self) -> Recorder | None:
-        """The recorder opens late, once the other callbacks have chosen a folder and a W&B run."""
-        trainer, self._trainer = self._trainer, None
-        if trainer is not None:
-            self._recorder = open_recorder(partial(setup_of, trainer, self._settings))
-            if self._recorder:
-                with self._recorder.outlet.containing("resumes"):
-                    self._recorder.outlet.write(start_frames(trainer))
-        return self._recorder
+    @property
+    def _recorder(self) -> Recorder | None:
+        return self._lens.recorder if self._lens else None
 
-    def _after_backward(self) -> None:
-        loss = self._watch.take_loss() if self._watch else None
-        if loss is not None and self._watch and self._recorder:
-            self._recorder.after_backward(partial(self._watch.describe, loss))
+    def _begin(self, trainer: Trainer) -> _Training:
+        size, (failed, self._failed) = trainer._train_batch_size, (self._failed, None)
+        # `auto_find_batch_size` begins again with a smaller batch, and that is the same run.
+        is_retry = failed and trainer.args.auto_find_batch_size and size < failed[1]
+        run_id = claim_run(trainer, failed[0] if failed and is_retry else None)
+        batches = MicroBatches(trainer, self._settings.probe_batch)
+        watch = TrainerWatch(
+            trainer, batches, self._after_backward, self._before_clipping, self._end
+        )
+        return _Training(trainer, run_id, size, batches, watch, CheckpointGuard(trainer))
+
+    def _opened(self) -> TrainerLens | None:
+        """The lens opens late, once the other callbacks have chosen a folder and a W&B run."""
+        if self._lens is None and (training := self._training):
+            setup = partial(setup_of, training.trainer, self._settings, training.run_id)
+            self._lens = TrainerLens(training.trainer, training.batches, setup)
+        return self._lens
+
+    def _after_backward(self, loss: Tensor) -> None:
+        if self._lens:
+            self._lens.after_backward(loss, accumulating=True)
+
+    def _before_clipping(self) -> None:
+        if self._lens:
+            self._lens.before_clipping()
 
     def _guard_checkpoint(self, control: Any) -> None:
-        if self._guard and self._recorder:
-            self._guard.check(control, self._recorder)
+        if self._training and self._recorder:
+            self._training.guard.check(control, self._recorder)
 
     def _end(self, error: BaseException | None = None) -> None:
-        if self._helm:
-            self._helm.remove()
-        watch, recorder, self._helm = self._watch, self._recorder, None
-        self._trainer = self._watch = self._guard = self._recorder = None
-        if watch:
-            watch.remove()
-        if recorder:
-            recorder.close(error, probes=self._closing_probes)
+        training, lens, self._training, self._lens = self._training, self._lens, None, None
+        if training is None:
+            return
+        training.watch.remove()
+        self._failed = (training.run_id, training.batch_size) if error else None
+        if lens:
+            is_trial = training.trainer.state.is_hyper_param_search
+            lens.close(error, probes=self._closing_probes and not is_trial)
 
 
 class NamedMonitor(TrainingMonitor):

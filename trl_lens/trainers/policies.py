@@ -30,9 +30,22 @@ def is_policy_trainer(trainer: Trainer) -> bool:
     return hasattr(trainer, _LOG_PROBABILITIES) and hasattr(trainer, "reward_funcs")
 
 
-def has_signal(rollout: Mapping[str, Any] | None) -> bool:
-    """A rollout whose rewards are all tied has a flat loss."""
-    return rollout is not None and "advantages" in rollout and bool(rollout["advantages"].any())
+class LatestRollout:
+    """The newest rollout with a signal. One whose rewards are all tied has a flat loss."""
+
+    def __init__(self) -> None:
+        self._kept: Mapping[str, Any] | None = None
+        self._offered: tuple[Mapping[str, Any], Tensor] | None = None
+
+    def offer(self, rollout: Mapping[str, Any]) -> None:
+        """Whether it has a signal is read only after the step's own wait for the device."""
+        self._kept = self.latest() if self._kept else rollout
+        if "advantages" in rollout:
+            self._offered = rollout, rollout["advantages"].any().to("cpu", non_blocking=True)
+
+    def latest(self) -> Mapping[str, Any]:
+        assert self._kept is not None
+        return self._offered[0] if self._offered and self._offered[1].numpy() else self._kept
 
 
 def around_present_policy(

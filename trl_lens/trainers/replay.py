@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from trl_lens.probes.probe import Objective
-from trl_lens.trainers.batches import copied, weight_of
 from trl_lens.trainers.patches import patched
 from trl_lens.trainers.policies import around_present_policy
 from trl_lens.trainers.terms import terms_of
+from trl_lens.training.batches import copied, weight_of
+from trl_lens.training.step import Objective
 
 _CONTAINER_DEPTH = 3
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
-from trl_lens.probes.probe import Loss
 from trl_lens.trainers.patches import patched
+from trl_lens.training.step import Loss
 
 
 @dataclass(frozen=True)

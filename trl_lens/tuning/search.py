@@ -11,9 +11,10 @@ import optuna
 from accelerate.utils import release_memory
 from transformers import Trainer, set_seed
 
-from trl_lens.recorder.outlet import Outlet, logger
+from trl_lens.recorder.dispatcher import SinkDispatcher
 from trl_lens.runs.logdir import Logdir
 from trl_lens.settings import SettingError, Settings
+from trl_lens.sinks.sink import logger
 from trl_lens.tuning import summary
 from trl_lens.tuning.goal import Direction, Goal
 from trl_lens.tuning.records import AnyTrial, record_ending, trial_frames
@@ -86,7 +87,7 @@ class _Search:
 
     def __init__(self, study: Study, logdir: Path, build_trainer: BuildTrainer, seed: int) -> None:
         self._study, self._logdir, self._build, self._seed = study, logdir, build_trainer, seed
-        self._outlet = Outlet()
+        self._dispatcher = SinkDispatcher()
         self._wandb_project: str | None = None
 
     def retry_the_dead(self) -> None:
@@ -109,7 +110,7 @@ class _Search:
         release_memory()
 
     def summarise(self) -> None:
-        with self._outlet.containing("sweep"):
+        with self._dispatcher.containing("sweep"):
             dashboard = Dashboard(Logdir(self._logdir).refresh())
             if found := sweeps_in(dashboard.runs.values()).get(self._study.name):
                 summary.print_summary(found)
@@ -129,9 +130,9 @@ class _Search:
         return train_trial(trainer, folder, study.goal, study.bar(), opening)
 
     def _record(self, trial: AnyTrial, ending: Ending) -> None:
-        with self._outlet.containing("sweep"):
+        with self._dispatcher.containing("sweep"):
             record_ending(self._logdir / _name_of(trial), self._study, trial, ending)
-        with self._outlet.containing("wandb"):
+        with self._dispatcher.containing("wandb"):
             if run := summary.active_wandb_run():
                 self._wandb_project = run.project
                 run.summary.update({f"sweep/{n}": value for n, value in vars(ending).items()})

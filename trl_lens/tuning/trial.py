@@ -52,7 +52,7 @@ class _TrialMonitor(TrainingMonitor):
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         super().on_step_begin(args, state, control)
         if self._recorder:
-            self._recorder.outlet.write(self._opening)
+            self._recorder.dispatcher.write(self._opening)
             self._opening = ()
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -63,15 +63,15 @@ class _TrialMonitor(TrainingMonitor):
             control.should_save = control.should_evaluate = False
 
     def _judge(self, state: TrainerState) -> Ending | None:
-        if not (rounds := self._recorder and self._recorder.rounds):
+        if not (diagnosis := self._recorder and self._recorder.diagnosis):
             return None
-        if finding := rounds.critical:
+        if finding := diagnosis.critical:
             return Ending("stopped", f"{finding.rule}: {finding.message}")
-        outlook, sign = rounds.outlook, self._goal.sign
+        outlook, sign = diagnosis.outlook, self._goal.sign
         if outlook is None or outlook.metric != self._goal.forecast_metric:
             return None
         if state.global_step >= state.max_steps:
-            values = rounds.doctor.history.curves[outlook.metric].points().values
+            values = diagnosis.doctor.history.curves[outlook.metric].points().values
             self.level = float(values[-math.ceil(_SHARE_AVERAGED * len(values)) :].mean())
             return None
         hope = outlook.low if sign > 0 else outlook.high

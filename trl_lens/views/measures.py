@@ -36,7 +36,6 @@ DIRECTION = Measure(
 TOTAL_UPDATE = Measure(tables.OPTIMIZER, "update_ratio", "‖ΔW‖ / ‖W‖", log=True)
 TOTAL_DIRECTION = Measure(tables.OPTIMIZER, "direction_cosine", "cosine", signed=True)
 CLIP_FACTOR = Measure(tables.OPTIMIZER, "clip_factor", "clip factor")
-SIGNAL_TO_NOISE = Measure(tables.NOISE, "signal_to_noise", "signal / noise")
 TOWER_GRADIENT = Measure(tables.TOWERS, "grad_share", "share of squared gradient norm")
 TOWER_UPDATE = Measure(tables.TOWERS, "update_share", "share of squared update norm")
 

@@ -1,27 +1,16 @@
 """Tells a batch from others without keeping its contents."""
 
 import hashlib
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trl_lens.training.batches import tensors_of
+
 # A row is blamed with the worst one if it has at least this share of the worst one's blame.
 _SHARE_OF_WORST = 0.5
 _MOST_ROWS = 4
-
-
-def tensors_of(batch: Any) -> list[Tensor]:
-    """The token ids if the batch has them, since they name the data; else all of its tensors."""
-    if isinstance(batch, Mapping):
-        named = [
-            batch[key] for key in ("input_ids", "prompt_ids", "completion_ids") if key in batch
-        ]
-        batch = named or list(batch.values())
-    if isinstance(batch, list | tuple):
-        return [tensor for item in batch for tensor in tensors_of(item)]
-    return [batch] if isinstance(batch, Tensor) and batch.ndim else []
 
 
 def fingerprint(batch: Any) -> str:

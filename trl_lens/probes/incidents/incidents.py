@@ -2,26 +2,25 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain, compress, islice
 from typing import Any
 
-import numpy as np
 from torch.optim import Optimizer
 
 from trl_lens.anatomy.hooks import Hooks
 from trl_lens.diagnosis.spikes import PAST_STEPS, is_spike
-from trl_lens.numerics.tensors import norms
-from trl_lens.probes.activations import Activations
-from trl_lens.probes.budgets import Job
-from trl_lens.probes.incidents.identity import fingerprint, tensors_of, worst_rows
-from trl_lens.probes.incidents.trail import Follower
-from trl_lens.probes.isolation import RandomState
+from trl_lens.numerics.stacking import norms
+from trl_lens.probes.incidents.identity import fingerprint, worst_rows
+from trl_lens.probes.incidents.origin import OriginFinder
 from trl_lens.probes.passes import as_trained
-from trl_lens.probes.probe import MicroBatch, Probe, Step, Subject
-from trl_lens.schema.frames import is_missing
+from trl_lens.probes.probe import ProbeContext
+from trl_lens.schema.frames import Frame, is_missing
 from trl_lens.schema.tables import INCIDENTS
+from trl_lens.training.batches import tensors_of
+from trl_lens.training.step import MicroBatch, Step
 
 # A replay costs a few steps. The wait before the next one of a kind doubles, up to this.
 _LONGEST_WAIT = 512
@@ -40,74 +39,64 @@ class _Pace:
         return True
 
 
-class Incidents(Probe):
-    """On a healthy step it only keeps the random state, and does not wait for the device."""
+class Incidents:
+    """Unlike a `Probe`, it is set off by a step's own figures, which every rank has alike."""
 
     name = INCIDENTS.name
-    runs_before_update = True
 
-    def __init__(self, subject: Subject) -> None:
-        super().__init__(subject)
-        self._devices = {parameter.device for parameter in self.weights.parameters}
-        self._randomness = RandomState(self._devices)
-        self._norms: deque[float] = deque(subject.earlier_norms, maxlen=PAST_STEPS)
+    def __init__(self, context: ProbeContext, earlier_norms: Sequence[float]) -> None:
+        context.require_weights()
+        self.context, self.weights = context, context.weights
+        self._norms: deque[float] = deque(earlier_norms, maxlen=PAST_STEPS)
+        self._has_sound_loss = True
         self._paces: dict[tuple[bool, bool], _Pace] = defaultdict(_Pace)
         self._row: dict[str, Any] = {}
         self._poisoned = self._has_stepped = False
-        self._hooks = Hooks()
 
-    def before_step(self, step: Step) -> None:
-        self._randomness = RandomState(self._devices)
-
-    def after_backward(self, step: Step) -> None:
-        each = step.grad_norms[~is_missing(step.grad_norms)]
-        norm = float(np.linalg.norm(each.astype(np.float64)))
-        finite = math.isfinite(norm) and _is_sound(step.loss)
+    def notice(self, totals: Frame) -> bool:
+        """Whether this row of `steps` is an incident. If so, `investigate` and then `conclude`."""
+        loss, norm = (float(totals.column(name)[0, 0]) for name in ("loss", "grad_norm"))
+        norm = norm if math.isfinite(norm) or not is_missing(norm) else 0.0
+        self._has_sound_loss = math.isfinite(loss) or bool(is_missing(loss))
+        finite = math.isfinite(norm) and self._has_sound_loss
         spiked = is_spike(norm, list(self._norms))
         self._norms.append(norm)
-        if not self._poisoned and (spiked or not finite):
-            self._row = {"kind": "spike" if finite else "non-finite"}
-            step.due.add(self.name)  # Every rank has the same figures, and so does the same.
+        self._row = {"kind": "spike" if finite else "non-finite"}
+        return not self._poisoned and (spiked or not finite)
 
-    def run(self, step: Step) -> None:
-        has_norm = math.isfinite(self._norms[-1])
+    def investigate(self, step: Step, hooks: Hooks) -> None:
+        """Before the update, after which the `hooks` come off."""
+        setup, has_norm = self.context.setup, math.isfinite(self._norms[-1])
         if self._row["kind"] == "non-finite" and (broken := self._first_broken()):
             self._row |= {"phase": "update", "module": broken.rpartition(".")[0]}
             return
         self._has_stepped = False
-        self._hooks.before_update(self.subject.optimizer, self._note_step)
-        can_withhold = not self.weights.census.storage.opaque
-        if not has_norm and self.subject.settings.stop_on_critical and can_withhold:
-            self._hooks.before_update(self.subject.optimizer, self._withhold)
-        batches = step.backward.micro_batches
-        if len(batches) == 1 and self.weights.census.batches == 1:
+        for optimizer in setup.optimizers:
+            hooks.before_update(optimizer, self._note_step)
+            if not has_norm and setup.settings.stop_on_critical and not setup.storage.opaque:
+                hooks.before_update(optimizer, self._withhold)
+        batches = step.batch.micro_batches
+        if len(batches) == 1 and self.weights.layout.batches == 1:
             self._row |= self._identity(batches, 0, [])
         # The steps that a loss scaler skips must not use up the replay of a bad loss.
-        if self._paces[has_norm, _is_sound(step.loss)].allows(step.number):
-            with self.subject.time.spending(Job.UNPACED):
-                self._replay(step)
+        if self._paces[has_norm, self._has_sound_loss].allows(step.number):
+            self._replay(step)
 
-    def after_step(self, step: Step) -> None:
-        self._hooks.remove()
-        row, self._row = self._row, {}
-        if row.get("kind") == "non-finite":
-            with self.weights.ranks.together("an incident's outcome"):
-                self._poisoned = bool(self._first_broken())
+    def conclude(self, step: Step) -> Iterator[Frame]:
+        """After the update."""
+        if self._row["kind"] == "non-finite":
+            self._poisoned = bool(self._first_broken())
             # A fused optimiser is called even for a step that it is told to skip.
-            may_skip = step.backward.loss_scale != 1 or not self._has_stepped
+            may_skip = step.scale.loss is not None or not self._has_stepped
             unharmed = "skipped" if may_skip and not math.isfinite(self._norms[-1]) else "survived"
-            row.setdefault("outcome", "poisoned" if self._poisoned else unharmed)
-        if row:
-            step.emit(INCIDENTS.at(step.number, **row))
-
-    def unhook(self) -> None:
-        self._hooks.remove()
+            self._row.setdefault("outcome", "poisoned" if self._poisoned else unharmed)
+        yield INCIDENTS.at(step.number, **self._row)
 
     def _first_broken(self) -> str:
         weights = self.weights
-        own = weights.rows[~norms(weights.values()).isfinite().cpu().numpy()].tolist()
-        rows = [row for each in weights.ranks.gather(own[:1], "broken weights") for row in each]
-        return weights.names[min(rows)] if rows else ""
+        own = compress(weights.rows, (~norms(weights.values()).isfinite()).tolist())
+        rows = chain(*weights.ranks.gather(list(islice(own, 1)), "broken weights"))
+        return next((weights.names[row] for row in sorted(rows)), "")
 
     def _note_step(self, *_: object) -> None:
         self._has_stepped = True
@@ -122,20 +111,20 @@ class Incidents(Probe):
     def _replay(self, step: Step) -> None:
         weights = self.weights
         # A sampled step has had its heads measured already.
-        unseen = weights.anatomy.blocks and not (step.sampled or self.subject.compiled)
+        unseen = not (step.sampled or self.context.setup.compiled)
         with (
-            as_trained(step, weights, self._randomness) as losses,
-            Activations(self.subject).watching(step) if unseen else nullcontext(),
+            as_trained(step, weights) as losses,
+            self.context.measuring_blocks(step) if unseen else nullcontext(),
         ):
-            trails = [
-                Follower(weights, rows=next(map(len, tensors_of(batch.contents)), 0)).follow(loss)
+            origins = [
+                OriginFinder(weights, rows=next(map(len, tensors_of(batch.contents)), 0)).find(loss)
                 for batch, loss in losses
             ]
-        index = max(range(len(trails)), key=lambda i: trails[i].badness)
-        worst = trails[index]
-        row = self._identity(step.backward.micro_batches, index, worst_rows(worst.by_row))
+        index = max(range(len(origins)), key=lambda i: origins[i].severity)
+        worst = origins[index]
+        row = self._identity(step.batch.micro_batches, index, worst_rows(worst.by_row))
         row |= {"phase": worst.phase, "module": worst.module}
-        everyone = weights.ranks.gather((worst.badness, row), "the worst batch")
+        everyone = weights.ranks.gather((worst.severity, row), "the worst batch")
         rank = max(range(len(everyone)), key=lambda i: everyone[i][0])
         self._row |= everyone[rank][1] | {"rank": rank if len(everyone) > 1 else None}
 
@@ -144,7 +133,7 @@ class Incidents(Probe):
     ) -> dict[str, Any]:
         batch = batches[index]
         text = None
-        if self.subject.settings.keep_text and batch.text_of:
+        if self.context.setup.settings.keep_text and batch.text_of:
             text = batch.text_of(rows)[:_MOST_CHARACTERS]
         return {
             "epoch": batch.epoch,
@@ -153,7 +142,3 @@ class Incidents(Probe):
             "worst_rows": " ".join(map(str, rows)),
             "text": text,
         }
-
-
-def _is_sound(loss: float) -> bool:
-    return math.isfinite(loss) or bool(is_missing(loss))

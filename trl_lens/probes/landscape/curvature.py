@@ -1,16 +1,20 @@
 """The sharpest and the flattest direction, and what kind of place the weights are in."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 
 from trl_lens.numerics.lanczos import LEAST_BASIS, lanczos
-from trl_lens.probes.bench import bench_for
 from trl_lens.probes.budgets import Job
-from trl_lens.probes.landscape.drawing import Easel
+from trl_lens.probes.landscape.drawing import SurfaceSampler
 from trl_lens.probes.landscape.hessian import Hessian
 from trl_lens.probes.landscape.slope import Slope, check_slope
-from trl_lens.probes.landscape.stability import edge_of
-from trl_lens.probes.probe import NotMeasuredError, Probe, Step, Subject
+from trl_lens.probes.landscape.stability import UnknownEdgeError, edge_of
+from trl_lens.probes.probe import Probe, ProbeContext, Request
+from trl_lens.probes.replay import replaying
+from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import CURVATURE
+from trl_lens.training.step import NotMeasuredError, Step
 
 # Beside the basis: the product, and a scaled copy of the vector.
 _WORKING_COPIES = 2
@@ -23,39 +27,40 @@ _NEGLIGIBLE = 1e-3
 
 class Curvature(Probe):
     name = CURVATURE.name
+    runs_at_end = True
 
-    def __init__(self, subject: Subject) -> None:
-        super().__init__(subject)
+    def __init__(self, context: ProbeContext) -> None:
+        context.require_3d()
+        super().__init__(context)
         self._measured_at = 0
 
-    def is_due(self, step: Step) -> bool:
-        return self.subject.copies.free >= _LEAST_COPIES and self.subject.time.allows(Job.CURVATURE)
+    def request(self, step: Step) -> Request | None:
+        has_room = self.context.copies.free >= _LEAST_COPIES
+        return Request(Job.CURVATURE, can_wait=True) if has_room else None
 
-    def run(self, step: Step) -> None:
-        with self.subject.time.spending(Job.CURVATURE):
-            self._measure(step)
-
-    def finish(self, step: Step) -> None:
-        if self._measured_at != step.number:
-            self._measure(step)
-
-    def _measure(self, step: Step) -> None:
-        copies = self.subject.copies
+    def run(self, step: Step, job: Job) -> Iterator[Frame]:
+        if self._measured_at == step.number:
+            return
+        copies = self.context.copies
         with (
-            bench_for(self.weights, step.backward.probe_replay, "curvature") as bench,
+            replaying(self.weights, step.batch.probe_replay, "curvature") as replay,
             copies.borrowing(_LEAST_COPIES, _MOST_PRODUCTS + _WORKING_COPIES) as room,
         ):
             if not room:
                 raise NotMeasuredError(f"It needs room: {copies.shortage(_LEAST_COPIES)}.")
-            hessian = Hessian(bench)
-            slope = check_slope(bench)
-            easel = Easel(bench, slope, step.number)
+            hessian = Hessian(replay)
+            slope = check_slope(replay)
+            sampler = SurfaceSampler(replay, slope, step.number)
             basis = self.weights.empty(room - _WORKING_COPIES)
-            edge = self._edge(step, hessian, basis)
+            try:
+                edge = self._edge(step, hessian, basis)
+            except UnknownEdgeError as reason:
+                edge = {}
+                yield step.gap("curvature.stability", str(reason))
             spectrum = lanczos(
                 hessian.times, self.weights, basis, _MOST_PRODUCTS, _both_ends_settled
             )
-            step.emit(
+            yield (
                 CURVATURE.at(
                     step.number,
                     top=spectrum.top,
@@ -67,14 +72,11 @@ class Curvature(Probe):
                 )
             )
             self._measured_at = step.number
-            step.frames += easel.curvature_plane(spectrum.vectors, (spectrum.top, spectrum.bottom))
+            yield from sampler.curvature_plane(spectrum.vectors, (spectrum.top, spectrum.bottom))
 
     def _edge(self, step: Step, hessian: Hessian, basis: Tensor) -> dict[str, float]:
-        try:
-            edge = edge_of(self.subject.optimizer, self.weights.parameters, step.rates)
-        except NotMeasuredError as reason:
-            step.gap("curvature.stability", str(reason))
-            return {}
+        rates = list(map(float, step.learning_rates))
+        edge = edge_of(self.context.setup.optimizers, self.weights.parameters, rates)
         scaled = lanczos(
             lambda vector: hessian.scaled_times(vector, edge),
             self.weights,

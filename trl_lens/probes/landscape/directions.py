@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trl_lens.numerics.tensors import wide
-from trl_lens.probes.weights import Weights
+from trl_lens.training.weights import Weights
 
 
 class RandomDirection(Sequence[Tensor]):

@@ -11,14 +11,14 @@ from torch import Tensor
 from trl_lens.numerics import planes, ranges
 from trl_lens.numerics.lanczos import length_of, orthogonalise
 from trl_lens.numerics.sampling import sample_grid
-from trl_lens.probes.bench import Bench
 from trl_lens.probes.landscape.directions import RandomDirection
 from trl_lens.probes.landscape.slope import Slope
 from trl_lens.probes.landscape.trajectory import Path
-from trl_lens.probes.probe import NotMeasuredError
-from trl_lens.probes.weights import Direction, Weights
+from trl_lens.probes.replay import ReplayContext
 from trl_lens.schema.frames import MISSING, Floats, Frame
 from trl_lens.schema.tables import FIDELITY, PATH, SURFACE
+from trl_lens.training.step import NotMeasuredError
+from trl_lens.training.weights import Direction, Weights
 
 MOST_EVALUATIONS = 65
 
@@ -30,42 +30,42 @@ _CURVATURE_RISE = 0.02
 _FLAT_AXIS_STRETCH = 4
 
 
-class Easel:
-    """Draws surfaces around a bench's centre, for one step."""
+class SurfaceSampler:
+    """Draws surfaces around a replay's centre, for one step."""
 
-    def __init__(self, bench: Bench, slope: Slope, step: int) -> None:
+    def __init__(self, replay: ReplayContext, slope: Slope, step: int) -> None:
         if not math.isfinite(slope.loss):
             raise NotMeasuredError("The loss is not finite at the present weights.")
-        self._bench, self._slope, self._step = bench, slope, step
+        self._replay, self._slope, self._step = replay, slope, step
 
     def path_plane(self, path: Path) -> list[Frame]:
         started = time.perf_counter()
-        bench, snapshots = self._bench, list(path.snapshots.values())
-        own = planes.gram(snapshots, bench.centre, bench.weights.counted)
-        products = bench.weights.ranks.total(own, "the snapshots")
-        if not (np.isfinite(products).all() and np.isfinite(path.folds).all()):
+        replay, snapshots = self._replay, list(path.snapshots.values())
+        own = planes.gram(snapshots, replay.centre, replay.weights.counted)
+        products = replay.weights.ranks.total(own, "the snapshots")
+        if not (np.isfinite(products).all() and np.isfinite(path.sketches).all()):
             raise NotMeasuredError("The weights were not finite somewhere on the path.")
         if not products.any():
             raise NotMeasuredError("The weights have not moved, so there is no path.")
-        plane = planes.path_plane(path.folds, list(path.snapshots), products)
-        axes = list(planes.combine(plane.weights, snapshots, bench.centre))
+        plane = planes.path_plane(path.sketches, list(path.snapshots), products)
+        axes = list(planes.combine(plane.weights, snapshots, replay.centre))
         if len(axes) == 1:
-            axes.append(_perpendicular(axes[0], bench.weights))
+            axes.append(_perpendicular(axes[0], replay.weights))
         frames = self._draw(
             "path",
-            [bench.weights.split(axis) for axis in axes],
+            [replay.weights.split(axis) for axis in axes],
             ranges.around_path(plane.coordinates),
-            (started, bench.evaluations),
+            (started, replay.evaluations),
             variance_explained=plane.variance_explained,
             random_walk_variance=MISSING
             if path.runs
             else planes.random_walk_variance(len(path.steps)),
         )
         del axes
-        true_losses = np.where(path.folds.any(axis=1), MISSING, self._slope.loss)
+        true_losses = np.where(path.sketches.any(axis=1), MISSING, self._slope.loss)
         for row, snapshot in path.snapshots.items():
-            if path.folds[row].any():
-                true_losses[row] = bench.loss_at(bench.weights.split(snapshot))
+            if path.sketches[row].any():
+                true_losses[row] = replay.loss_at(replay.weights.split(snapshot))
         x, y = plane.coordinates.T
         points = PATH.at(
             self._step,
@@ -81,21 +81,21 @@ class Easel:
 
     def random_plane(self, *, keep_directions: bool) -> list[Frame]:
         """Lengths are in units of the filters' own norms."""
-        since = time.perf_counter(), self._bench.evaluations
-        weights = self._bench.weights
-        axes: list[Direction] = [RandomDirection(weights, self._bench.centre, s) for s in (0, 1)]
+        since = time.perf_counter(), self._replay.evaluations
+        weights = self._replay.weights
+        axes: list[Direction] = [RandomDirection(weights, self._replay.centre, s) for s in (0, 1)]
         if keep_directions:
             axes = [weights.split(weights.flatten(axis)) for axis in axes]
         reach = ranges.reach_for(
-            lambda length: self._bench.loss((length, axes[0])) - self._slope.loss,
+            lambda length: self._replay.loss((length, axes[0])) - self._slope.loss,
             wanted=_RANDOM_RISE * self._slope.scale,
             guess=0.1,
         )
         return self._draw("random", axes, (ranges.symmetric(reach),) * 2, since)
 
     def curvature_plane(self, vectors: Tensor, curvatures: Sequence[float]) -> list[Frame]:
-        since = time.perf_counter(), self._bench.evaluations
-        axes = [self._bench.weights.split(vector) for vector in vectors]
+        since = time.perf_counter(), self._replay.evaluations
+        axes = [self._replay.weights.split(vector) for vector in vectors]
         # Each axis reaches as far as a parabola of its curvature needs to rise a little.
         floor = max(map(abs, curvatures)) / _FLAT_AXIS_STRETCH**2
         rise = _CURVATURE_RISE * self._slope.scale
@@ -113,14 +113,14 @@ class Easel:
         since: tuple[float, int],
         **figures: float,
     ) -> list[Frame]:
-        """`since` is the clock and the bench's count when work on this plane began."""
-        bench, slope = self._bench, self._slope
+        """`since` is the clock and the replay's count when work on this plane began."""
+        replay, slope = self._replay, self._slope
         started, counted = since
         grid = sample_grid(
-            lambda x, y: bench.loss((x, axes[0]), (y, axes[1])),
+            lambda x, y: replay.loss((x, axes[0]), (y, axes[1])),
             *extent,
             centre=slope.loss,
-            most=MOST_EVALUATIONS - (bench.evaluations - counted),
+            most=MOST_EVALUATIONS - (replay.evaluations - counted),
         )
         caveats = []
         if slope.disagrees:
@@ -152,7 +152,7 @@ class Easel:
                 caveat=" ".join(caveats),
                 error=grid.error,
                 slope_ratio=slope.ratio,
-                evaluations=bench.evaluations - counted + 1,
+                evaluations=replay.evaluations - counted + 1,
                 seconds=time.perf_counter() - started,
                 **figures,
             ),

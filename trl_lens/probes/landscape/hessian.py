@@ -9,9 +9,9 @@ from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trl_lens.numerics.lanczos import length_of
-from trl_lens.probes.bench import Bench
 from trl_lens.probes.landscape.stability import Edge
-from trl_lens.probes.probe import NotMeasuredError
+from trl_lens.probes.replay import ReplayContext
+from trl_lens.training.step import NotMeasuredError
 
 _KINKS = ("Relu", "LeakyRelu", "Hardtanh", "MaxPool")
 
@@ -23,8 +23,8 @@ class Hessian:
     unless it goes through a custom function, such as TRL's fused head, which has none.
     """
 
-    def __init__(self, bench: Bench) -> None:
-        weights = bench.weights
+    def __init__(self, replay: ReplayContext) -> None:
+        weights = replay.weights
         resolution = max(torch.finfo(parameter.dtype).eps for parameter in weights.parameters)
         if resolution > torch.finfo(torch.float32).eps:
             raise NotMeasuredError(
@@ -34,10 +34,10 @@ class Hessian:
         everything = (p for p in weights.anatomy.model.parameters() if p.is_floating_point())
         coarsest = max(torch.finfo(parameter.dtype).eps for parameter in everything)
         # Long enough to outweigh rounding in the gradients, and in the weights themselves.
-        self._length = max(coarsest ** (1 / 3) / 5, 5 * resolution * weights.norm(bench.centre))
-        self._bench = bench
+        self._length = max(coarsest ** (1 / 3) / 5, 5 * resolution * weights.norm(replay.centre))
+        self._replay = replay
         with torch.enable_grad():
-            nodes = list(_graph_of(bench.evaluate(bench.objective.loss)))
+            nodes = list(_graph_of(replay.evaluate(replay.objective.loss)))
         has_kinks = any(node.name().startswith(_KINKS) for node in nodes)
         is_plain = not (weights.is_sharded or any(isinstance(n, BackwardCFunction) for n in nodes))
         self._exact = has_kinks and is_plain
@@ -52,31 +52,31 @@ class Hessian:
         """`S H S` times `vector`."""
 
         def scaled(flat: Tensor) -> Tensor:
-            for index, piece in enumerate(self._bench.weights.split(flat)):
+            for index, piece in enumerate(self._replay.weights.split(flat)):
                 piece.mul_(edge.scale(index))
             return flat
 
         return scaled(self.times(scaled(vector.clone())))
 
     def _by_differences(self, vector: Tensor) -> Tensor:
-        weights = self._bench.weights
+        weights = self._replay.weights
         size = length_of(vector, weights)
         if not size:
             return torch.zeros_like(vector)
         length, direction = self._length / size, weights.split(vector)
-        product = weights.flatten(self._bench.gradient((length, direction))[1])
-        behind = self._bench.gradient((-length, direction))[1]
+        product = weights.flatten(self._replay.gradient((length, direction))[1])
+        behind = self._replay.gradient((-length, direction))[1]
         for piece, gradient in zip(weights.split(product), behind, strict=True):
             piece.sub_(gradient.cpu())
         return product.div_(2 * length)
 
     def _by_second_pass(self, vector: Tensor) -> Tensor:
-        bench = self._bench
-        pieces = zip(bench.weights.parameters, bench.weights.split(vector), strict=True)
+        replay = self._replay
+        pieces = zip(replay.weights.parameters, replay.weights.split(vector), strict=True)
         direction = {parameter: piece for parameter, piece in pieces if parameter.requires_grad}
 
         def slope_along_vector() -> Tensor:
-            loss = bench.objective.loss().mean()
+            loss = replay.objective.loss().mean()
             parts = torch.autograd.grad(
                 loss, list(direction), create_graph=True, materialize_grads=True
             )
@@ -85,7 +85,7 @@ class Hessian:
 
         # The fused attention kernels have no second derivative.
         with sdpa_kernel(SDPBackend.MATH):
-            return bench.weights.flatten(bench.gradient(of=slope_along_vector)[1])
+            return replay.weights.flatten(replay.gradient(of=slope_along_vector)[1])
 
 
 def _graph_of(loss: Tensor) -> Iterator[Node]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trl_lens.probes.bench import Bench
+from trl_lens.probes.replay import ReplayContext
 from trl_lens.schema.frames import MISSING
 
 _TOLERANCE = 0.15
@@ -37,31 +37,31 @@ class Slope:
         return max(abs(self.loss), 1.0)
 
 
-def check_slope(bench: Bench) -> Slope:
+def check_slope(replay: ReplayContext) -> Slope:
     """One gradient and two to six losses. The gradient's own memory serves as the substitutes."""
-    bench.reset()
-    loss, gradient = bench.gradient()
-    norm = bench.weights.norm(gradient)
+    replay.reset()
+    loss, gradient = replay.gradient()
+    norm = replay.weights.norm(gradient)
     slope = Slope(loss, norm, MISSING)
     if not (math.isfinite(loss) and math.isfinite(norm)):
         return slope
     length = min(_CHANGE * slope.scale / norm, _LONGEST_TRY) if norm else 0.0
     # At a stationary point, no change is expected that rounding would not hide.
-    if length * norm < 1e3 * torch.finfo(bench.weights.dtype).eps * slope.scale:
+    if length * norm < 1e3 * torch.finfo(replay.weights.dtype).eps * slope.scale:
         return slope
     # Autograd may hand out one tensor twice, or a broadcast view, so each is replaced in turn.
-    for index, real in enumerate(bench.centre):
+    for index, real in enumerate(replay.centre):
         gradient[index] = torch.add(real, gradient[index], alpha=length / norm)
     ratios = []
     for _ in range(_TRIES):
-        ahead = bench.loss_with(gradient)
-        torch._foreach_lerp_(gradient, bench.centre, 2.0)
-        ratios.append((ahead - bench.loss_with(gradient)) / (2 * length * norm))
+        ahead = replay.loss_with(gradient)
+        torch._foreach_lerp_(gradient, replay.centre, 2.0)
+        ratios.append((ahead - replay.loss_with(gradient)) / (2 * length * norm))
         if abs(ratios[-1] - 1) < _TOLERANCE / 3:
             break
-        torch._foreach_lerp_(gradient, bench.centre, 1 + 1 / _SHRINK)
+        torch._foreach_lerp_(gradient, replay.centre, 1 + 1 / _SHRINK)
         length /= _SHRINK
-    bench.reset()
+    replay.reset()
     return Slope(
         loss, norm, min(filter(math.isfinite, ratios), key=lambda r: abs(r - 1), default=MISSING)
     )

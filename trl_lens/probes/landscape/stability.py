@@ -12,8 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trl_lens.probes.probe import NotMeasuredError
 from trl_lens.ranks.shards import local
+
+
+class UnknownEdgeError(Exception):
+    """The message says why theory gives no edge for this optimiser."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,14 @@ class Edge:
 
 
 def edge_of(
-    optimizer: torch.optim.Optimizer, parameters: Sequence[nn.Parameter], rates: Sequence[float]
+    optimizers: Sequence[torch.optim.Optimizer],
+    parameters: Sequence[nn.Parameter],
+    rates: Sequence[float],
 ) -> Edge:
     """`rates` are the groups' rates in the last step. The scheduler has moved on since."""
+    optimizer, *others = optimizers
+    if others:
+        raise UnknownEdgeError("The edge is known for one optimiser, not for several together.")
     rated: Iterable[dict[str, Any]] = (
         group | {"lr": r} for group, r in zip(optimizer.param_groups, rates, strict=False)
     )
@@ -40,7 +48,7 @@ def edge_of(
         momentum = float(first["betas"][0])
         limit = 2 * (1 + momentum) / (1 - momentum)
     else:
-        raise NotMeasuredError(
+        raise UnknownEdgeError(
             f"The edge is known for SGD and Adam, not {type(optimizer).__name__}."
         )
 

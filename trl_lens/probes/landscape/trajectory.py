@@ -1,7 +1,7 @@
-"""Where the weights have been: a fold of every step, and a few whole snapshots."""
+"""Where the weights have been: a count sketch of every step, and a few whole snapshots."""
 
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,13 +10,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from trl_lens.numerics.sketches import WIDTH, fold_all
+from trl_lens.measurements.measurement import LOCAL, SUM, Reading
+from trl_lens.numerics.reductions import Rows
+from trl_lens.numerics.sketches import WIDTH, JointSketch
 from trl_lens.numerics.thinning import ThinnedPath
-from trl_lens.probes.weights import Weights
-from trl_lens.ranks.group import Ranks
-from trl_lens.ranks.pool import Pool
-from trl_lens.schema.frames import Floats
-from trl_lens.schema.tables import PATH
+from trl_lens.schema.frames import Floats, Frame
+from trl_lens.training.weights import Weights
 
 _MOST_POINTS = 1001
 """The start and a thousand steps."""
@@ -31,57 +30,53 @@ class Path:
     """Points in the space of the weights, the plane's centre among them."""
 
     steps: Sequence[int]
-    folds: Floats
-    """(points, width): folds of each point minus the centre."""
+    sketches: Floats
+    """(points, width): count sketches of each point minus the centre."""
     snapshots: dict[int, Tensor]
-    """The flat weights of some points, by their row in `folds`."""
+    """The flat weights of some points, by their row in `sketches`."""
     runs: Sequence[str] | None = None
 
 
 class Trajectory:
-    """Under sharding, each rank folds the pieces that it counts, and the folds are added up."""
+    """Under sharding, each rank sketches the pieces that it counts, and the sketches are added.
 
-    def __init__(self, weights: Weights, pool: Pool, first_step: int, most_snapshots: int) -> None:
-        self._snapshots = {first_step: weights.flatten(weights.values())}
+    Each method takes the number of steps that have led to the present weights.
+    """
+
+    @torch.no_grad()
+    def __init__(self, weights: Weights, steps_done: int, most_snapshots: int) -> None:
+        self._snapshots = {steps_done: weights.flatten(weights.values(), wait=False)}
         self._weights = weights
-        self._pool = pool if weights.is_sharded else Pool(Ranks())
-        self._first_step = first_step
+        self._first_step = steps_done
         self._most_snapshots = most_snapshots
-        self._origin = self._folds()
+        first_seed = weights.ranks.index * _SEEDS_A_RANK if weights.is_sharded else 0
+        self._sketch = JointSketch(self._pieces(), first_seed)
+        self._origin = self._sketch(self._pieces())
         self._path = ThinnedPath(_MOST_POINTS)
-        self._path.append(first_step, np.zeros(WIDTH, np.float32), keep=self._snapshots)
-        self._newest: tuple[int, Tensor, Tensor] | None = None
-        """A step, its fold, and the fold's copy on its way to the host."""
+        self._path.append(steps_done, np.zeros(WIDTH, np.float32))
 
-    def record(self, step: int) -> None:
-        """Add the present weights. It waits for the device only to take a snapshot."""
-        folded = (self._folds() - self._origin).sum(dim=0)
-        self._newest = step, folded, folded.to("cpu", non_blocking=True)
-        # Spread over the run so far, so they are taken ever more rarely.
-        if (step - max(self._snapshots)) * self._most_snapshots >= step - self._first_step:
-            spare = None  # Fresh memory costs several times the copy.
-            if len(self._snapshots) == self._most_snapshots:
-                spare = self._snapshots.pop(_most_crowded([*self._snapshots, step]))
-            self._snapshots[step] = self._weights.flatten(self._weights.values(), into=spare)
+    def reading(self, steps_done: int) -> Reading | None:
+        """Adds the present weights, with the step's one wait for the device."""
+        if steps_done <= self._path.steps[-1]:
+            return None
+        reduction = SUM if self._weights.is_sharded else LOCAL
+        point = reduction([(("",), self._point(steps_done)[None])])
+        return Reading(partial(self._report, steps_done), point)
 
-    def settle(self, *, has_waited: bool) -> None:
-        """Take in the newest fold. Its copy is whole if the host `has_waited` for the device."""
-        if self._newest:
-            (step, folded, copy), self._newest = self._newest, None
-            own = np.array((copy if has_waited else folded.cpu()).numpy())
-            self._pool.add(PATH.name, own, partial(self._append, step))
-
-    def path(self) -> Path:
-        """The path so far, around the newest weights."""
-        self.settle(has_waited=False)
-        self._pool.flush(PATH.name)
-        steps, folds = list(self._path.steps), np.array(self._path.points, dtype=np.float64)
+    def path(self, steps_done: int) -> Path:
+        """The path so far, around the present weights. Under sharding, all ranks must ask."""
+        if steps_done > self._path.steps[-1]:
+            point: Floats = self._point(steps_done).cpu().numpy()
+            if self._weights.is_sharded:
+                point = self._weights.ranks.total(point, "the path")
+            self._append(steps_done, point)
+        steps, points = list(self._path.steps), np.array(self._path.points, dtype=np.float64)
         snapshots = {steps.index(step): flat for step, flat in self._snapshots.items()}
-        return Path(steps, folds - folds[-1], snapshots)
+        return Path(steps, points - points[-1], snapshots)
 
-    def save(self, file: pathlib.Path) -> None:
+    def save(self, file: pathlib.Path, steps_done: int) -> None:
         """With the oldest and some other snapshots, if they are small."""
-        path = self.path()
+        path = self.path(steps_done)
         copy_bytes = self._weights.local_size * self._weights.dtype.itemsize
         count = min(len(self._snapshots), _MOST_SAVED_SNAPSHOTS, _MOST_SAVED_BYTES // copy_bytes)
         taken = list(self._snapshots)
@@ -97,29 +92,41 @@ class Trajectory:
     def go_on_from(self, file: pathlib.Path) -> bool:
         """Put a saved path before this one, which has just begun, if it ends at these weights."""
         saved = safetensors.torch.load(file.read_bytes())
-        origin, steps, folds = saved.pop("origin"), saved.pop("steps").tolist(), saved.pop("folds")
+        origin, steps, points = saved.pop("origin"), saved.pop("steps").tolist(), saved.pop("folds")
         if steps[-1] != self._first_step or origin.shape != self._origin.shape:
             return False
         here = (self._origin.cpu() - origin).sum(dim=0)
-        if not (here - folds[-1]).norm() <= _SAME_WEIGHTS * folds[-1].norm():
+        if not (here - points[-1]).norm() <= _SAME_WEIGHTS * points[-1].norm():
             return False
         earlier = sorted((int(step), flat) for step, flat in saved.items())
         self._snapshots = dict(earlier[: self._most_snapshots - 1]) | self._snapshots
         self._origin, self._first_step = origin.to(self._origin), steps[0]
         self._path = ThinnedPath(_MOST_POINTS)
-        for step, fold in zip(steps, folds.numpy(), strict=True):
-            self._path.append(step, fold)
+        for step, point in zip(steps, points.numpy(), strict=True):
+            self._path.append(step, point)
         return True
 
-    def _folds(self) -> Tensor:
-        weights = self._weights
-        if not weights.is_sharded:
-            return fold_all(weights.values())
-        counted = list(weights.counted_of(weights.values()).values())
-        return fold_all(counted, first_seed=weights.ranks.index * _SEEDS_A_RANK)
+    @torch.no_grad()
+    def _point(self, step: int) -> Tensor:
+        """On the device. A snapshot that is due is whole once this has reached the host."""
+        # Spread over the run so far, so they are taken ever more rarely.
+        if (step - max(self._snapshots)) * self._most_snapshots >= step - self._first_step:
+            spare = None  # Fresh memory costs several times the copy.
+            if len(self._snapshots) == self._most_snapshots:
+                spare = self._snapshots.pop(_most_crowded([*self._snapshots, step]))
+            self._snapshots[step] = self._weights.flatten(self._weights.values(), spare, wait=False)
+        return (self._sketch(self._pieces()) - self._origin).sum(dim=0)
 
-    def _append(self, step: int, folds: list[Floats]) -> None:
-        self._path.append(step, np.sum(folds, axis=0), keep=self._snapshots)
+    def _pieces(self) -> Sequence[Tensor]:
+        values = self._weights.values()
+        return self._weights.counted_of(values) if self._weights.is_sharded else values
+
+    def _report(self, step: int, point: Rows) -> Iterable[Frame]:
+        self._append(step, point.values[0])
+        return ()
+
+    def _append(self, step: int, point: Floats) -> None:
+        self._path.append(step, point.astype(np.float32), keep=self._snapshots)
 
 
 def _most_crowded(steps: Sequence[int]) -> int:

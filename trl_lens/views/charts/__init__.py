@@ -1,8 +1,9 @@
 """Every chart, and the page that it is on. The tab, the report and W&B all draw from this list."""
 
 from trl_lens.views.charts import compare, gradients, inside, objectives, progress, sweep
+from trl_lens.views.charts.plots import with_plots
 
-PAGES = [
+_DECLARED_PAGES = [
     progress.OVERVIEW_PAGE,
     progress.SURFACE_PAGE,
     gradients.GRADIENTS_PAGE,
@@ -17,5 +18,6 @@ PAGES = [
     compare.COMPARE_PAGE,
     sweep.SWEEP_PAGE,
 ]
+PAGES = [with_plots(page) for page in _DECLARED_PAGES]
 
 CHARTS = {chart.name: chart for page in PAGES for chart in page.charts}

@@ -47,12 +47,6 @@ GRADIENTS_PAGE = Page(
             "The gradient is multiplied by this. 1 is no clipping.",
             m.CLIP_FACTOR,
         ),
-        line(
-            "gradients/noise",
-            "How much of the gradient is signal?",
-            "From the spread between micro-batches. Below 1, noise leads.",
-            m.SIGNAL_TO_NOISE,
-        ),
         Chart(
             "gradients/tower_share",
             "Which tower gets the gradient?",

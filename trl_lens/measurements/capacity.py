@@ -1,0 +1,42 @@
+"""How much memory there is to run out of."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+
+from trl_lens.anatomy.hooks import Hooks
+from trl_lens.measurements.measurement import Context, Measurement, Reading
+from trl_lens.numerics.tensors import device_of
+from trl_lens.schema.frames import Frame
+from trl_lens.schema.tables import CAPACITY
+from trl_lens.training.step import Step
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+class Capacity(Measurement):
+    tables = (CAPACITY,)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._done = False
+
+    def after_backward(self, step: Step, hooks: Hooks) -> Reading | None:
+        return None if self._done else Reading(partial(self._report, step))
+
+    def _report(self, step: Step) -> Iterator[Frame]:
+        self._done = True
+        host = psutil.Process().memory_info().rss + psutil.virtual_memory().available
+        with suppress(OSError, ValueError):  # It says "max" where there is no limit.
+            host = min(host, int(_CONTAINER_LIMIT.read_text()))
+        device = device_of(self.weights.anatomy.model)
+        query = getattr(torch.get_device_module(device), "mem_get_info", None)
+        yield CAPACITY.at(
+            step.number,
+            host_memory_gib=host / 2**30,
+            device_memory_gib=query(device)[1] / 2**30 if query else None,
+        )

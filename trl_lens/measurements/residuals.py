@@ -1,0 +1,175 @@
+"""What each block and branch adds to the residual stream, forward and backward."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trl_lens.anatomy.hooks import Hooks
+from trl_lens.anatomy.observations import WHOLE_BLOCK, BlockPass, Branch
+from trl_lens.measurements.measurement import (
+    MAXIMUM,
+    MEAN,
+    BlockMeasurement,
+    Context,
+    Reading,
+    Reduction,
+)
+from trl_lens.numerics import stream
+from trl_lens.numerics.reductions import Rows
+from trl_lens.numerics.stacking import Deferred, row_norms
+from trl_lens.numerics.tensors import wide
+from trl_lens.schema.frames import MISSING, Frame, is_missing
+from trl_lens.schema.tables import RESIDUALS
+from trl_lens.training.step import Step, unscaled
+
+_MERGED = Reduction(stream.merge, stream.merge)
+_UNTRAINED = ("", "")
+"""The key of a pass that had gradients enabled and never got one."""
+
+
+class _Pass:
+    """One micro-batch's pass through `y = x + f(x)`."""
+
+    def __init__(self, block: str, branch: Branch, measurement: "Residuals") -> None:
+        self._key, self._measurement = (block, branch.name), measurement
+        self.key = _UNTRAINED if branch.after.gradient.expected else self._key
+        self.keeps_shape = branch.before.value.shape == branch.after.value.shape
+        self._splits = self.keeps_shape and branch.before.gradient.expected
+        self._at_output: Tensor | None = None
+        branch.after.gradient.listen(self._take_output_gradient)
+        branch.before.gradient.listen(self._take_input_gradient)
+
+    def _take_output_gradient(self, gradient: Tensor) -> None:
+        self.key = self._key
+        self._measurement.squares.add(self, gradient)
+        self._at_output = gradient if self._splits else None
+
+    def _take_input_gradient(self, gradient: Tensor) -> None:
+        if self._at_output is not None:
+            self._measurement.overlaps.add(self, self._at_output, gradient)
+            self._at_output = None
+
+
+class Residuals(BlockMeasurement):
+    """Pools the tokens of a step's micro-batches. docs/measurements.md has the definitions."""
+
+    tables = (RESIDUALS,)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._changes: Deferred[_Pass] = Deferred(_change)
+        self._reshaped: Deferred[_Pass] = Deferred(_largest)
+        self.squares: Deferred[_Pass] = Deferred(lambda g_y: _dot(g_y, g_y))
+        self.overlaps: Deferred[_Pass] = Deferred(_overlap)
+
+    def observe(self, seen: BlockPass) -> None:
+        shared = seen.real_tokens, seen.block.is_convolutional
+        for branch in seen.branches:
+            one = _Pass(seen.block.name, branch, self)
+            if one.keeps_shape:
+                self._changes.add(one, branch.before.value, branch.after.value, shared=shared)
+            else:
+                self._reshaped.add(one, branch.after.value, shared=shared)
+
+    def after_backward(self, step: Step, hooks: Hooks) -> Reading:
+        changes, scale = _parts(self._changes), step.scale.loss
+        largest = [(keys, rows[:, 0]) for keys, rows in changes]
+        unbranched = tuple(b.name for b in self.weights.anatomy.blocks if b.is_convolutional)
+        return Reading(
+            partial(self._report, step),
+            MAXIMUM([*_parts(self._reshaped), *largest]),
+            _MERGED((keys, rows[:, 1:]) for keys, rows in changes),
+            MEAN((keys, unscaled(rows, scale, 2)) for keys, rows in _parts(self.squares)),
+            MEAN((keys, unscaled(rows, scale, 2)) for keys, rows in _parts(self.overlaps)),
+            MAXIMUM([(unbranched, np.ones(len(unbranched)))]),
+        )
+
+    def _report(
+        self,
+        step: Step,
+        largest: Rows,
+        changes: Rows,
+        squares: Rows,
+        overlaps: Rows,
+        convolutional: Rows,
+    ) -> Iterator[Frame]:
+        depth = {name: index for index, name in enumerate(self.context.blocks)}
+        trained = (key for key in largest.keys if key != _UNTRAINED)
+        keys = tuple(sorted(trained, key=lambda key: (depth[key[0]], key[1] != WHOLE_BLOCK)))
+        write_ratio, influence, reuse = stream.figures(changes.at(keys, stream.NO_TOKENS))
+        yy, (yx, xx) = squares.at(keys), overlaps.at(keys, (0, 0)).T
+        if keys:
+            blocks, branches = zip(*keys, strict=True)
+            columns = {
+                "write_ratio": write_ratio,
+                "influence": influence,
+                "feature_reuse": reuse,
+                "skip_share": np.where(xx == 0, MISSING, yx / xx),
+                "max_activation": largest.at(keys),
+                # Each rank's loss is averaged with the others' only after its backward pass.
+                "grad_norm": np.where(
+                    is_missing(yy), yy, np.sqrt(yy / self.weights.layout.batches)
+                ),
+            }
+            narrow = {name: column.astype(np.float32) for name, column in columns.items()}
+            yield RESIDUALS.at(step.number, block=blocks, branch=branches, **narrow)
+        compared = dict(zip(keys, (~is_missing(write_ratio)).tolist(), strict=True))
+        seen = [name for name in depth if (name, WHOLE_BLOCK) in compared]
+        branched = {name for name, branch in keys if branch != WHOLE_BLOCK}.union(
+            convolutional.keys
+        )
+        gaps = {
+            ("residuals", "no training pass with gradients went through it"): [
+                name for name in depth if (name, WHOLE_BLOCK) not in compared
+            ],
+            ("residuals.write_ratio", "its output has another shape than its input"): [
+                name for name in seen if not compared[name, WHOLE_BLOCK]
+            ],
+            ("residuals.branch", "no addition to the stream could be told apart in it"): [
+                name for name in seen if name not in branched
+            ],
+            ("residuals.skip_share", "no gradient of its own came back through its input"): [
+                name if branch == WHOLE_BLOCK else f"{name} ({branch})"
+                for (name, branch), square in zip(keys, xx.tolist(), strict=True)
+                if compared[name, branch] and square == 0
+            ],
+        }
+        for (what, reason), places in gaps.items():
+            yield from step.gap_in(places, what, reason)
+
+
+def _parts(deferred: Deferred[_Pass]) -> list[tuple[tuple[tuple[str, str], ...], Tensor]]:
+    return [(tuple([one.key for one in passes]), rows) for passes, rows in deferred.results()]
+
+
+def _tokens(stack: Tensor, is_convolutional: bool) -> Tensor:
+    """(passes, tokens, features), in at least 32 bits."""
+    features_last = stack.movedim(2, -1) if is_convolutional else stack
+    return features_last.reshape(len(stack), -1, features_last.shape[-1]).to(wide(stack.dtype))
+
+
+def _largest(y: Tensor, real: Tensor | None, is_convolutional: bool) -> Tensor:
+    tokens = _tokens(y, is_convolutional)
+    each = torch.maximum(tokens.amax(dim=-1), -tokens.amin(dim=-1))
+    return (each if real is None else each.where(real.flatten().to(y.device), 0)).amax(dim=-1)
+
+
+def _change(x: Tensor, y: Tensor, real: Tensor | None, is_convolutional: bool) -> Tensor:
+    """The largest activation, and then a summary of `numerics.stream`."""
+    x, y = _tokens(x.to(y.device), is_convolutional), _tokens(y, is_convolutional)
+    real = None if real is None else real.flatten().to(y.device)
+    summary = stream.summarise(row_norms(x), row_norms(y), row_norms(y - x), real)
+    return torch.cat([_largest(y, real, False)[:, None], summary], dim=1)
+
+
+def _overlap(g_y: Tensor, g_x: Tensor) -> Tensor:
+    return torch.stack([_dot(g_y.to(g_x.device), g_x), _dot(g_x, g_x)], dim=1)
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    rows = (stack.reshape(len(stack), -1).to(wide(stack.dtype)) for stack in (first, second))
+    products: Tensor = torch.linalg.vecdot(*rows)
+    return products

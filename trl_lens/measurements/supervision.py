@@ -1,0 +1,46 @@
+"""What a step's batch gave the model to learn from."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from trl_lens.anatomy.hooks import Hooks
+from trl_lens.measurements.measurement import MEAN, Context, Measurement, Reading
+from trl_lens.numerics.reductions import Rows
+from trl_lens.schema.frames import Frame
+from trl_lens.schema.table import Kind, Table
+from trl_lens.schema.tables import PREFERENCES, SUPERVISION
+from trl_lens.training.batches import count_end_tokens, count_pairs, count_tokens, shifts_labels
+from trl_lens.training.step import Step
+
+TOKENS = Table("tokens", tokens=Kind.COUNT, supervised_tokens=Kind.COUNT)
+"""Never stored: the recorder copies it into `machine` when it knows the step's time."""
+
+
+class Supervision(Measurement):
+    tables = (SUPERVISION, PREFERENCES, TOKENS)
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._shifted = shifts_labels(context.setup.model)
+
+    def after_backward(self, step: Step, hooks: Hooks) -> Reading:
+        setup = self.context.setup
+        counts = [
+            count_tokens(batch.contents, shifted=self._shifted)
+            | count_end_tokens(batch.contents, setup.end_tokens)
+            | (count_pairs(batch.contents) if setup.paired else {})
+            for batch in step.batch.micro_batches
+        ]
+        parts = ((tuple(each), torch.stack(list(each.values()))) for each in counts if each)
+        return Reading(partial(self._report, step), MEAN(parts))
+
+    def _report(self, step: Step, means: Rows) -> Iterator[Frame]:
+        # Not their sum, since ranks that work on one batch all count it.
+        counts = {name: mean * self.weights.layout.batches for name, mean in means.by_key().items()}
+        for table in (TOKENS, SUPERVISION):
+            if own := {name: count for name, count in counts.items() if name in table.columns}:
+                yield table.at(step.number, **own)
+        if step.batch.preferences:
+            yield PREFERENCES.at(step.number, **step.batch.preferences)

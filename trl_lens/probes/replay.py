@@ -1,0 +1,160 @@
+"""Evaluates a replayed loss at other weights than the model's own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from trl_lens.numerics.tensors import wide
+from trl_lens.probes.isolation import all_32_bits, undisturbed
+from trl_lens.probes.passes import gradients_of
+from trl_lens.training.random_state import RandomState
+from trl_lens.training.step import Loss, NotMeasuredError, Objective, Replay
+from trl_lens.training.weights import Direction, Weights
+
+Offset = tuple[float, Direction]
+
+_SECONDS_BEFORE_PROGRESS = 2.0
+
+
+class ReplayContext:
+    """The real weights are never written to. The parameters point at substitutes for a while.
+
+    Shards cannot be pointed elsewhere, so they are overwritten, and restored from a copy. Either
+    way the device holds one more copy of the trainable parameters, and one for a gradient while
+    the caller keeps it. Losses and gradients are those of all ranks' batches together.
+    """
+
+    def __init__(
+        self, weights: Weights, objective: Objective, randomness: RandomState, bar: "tqdm[NoReturn]"
+    ) -> None:
+        self.weights = weights
+        self.objective = objective
+        self._live = [value.data for value in weights.values()]
+        self.centre = [v.clone() for v in self._live] if weights.is_sharded else self._live
+        """The real weights."""
+        self.evaluations = 0
+        self._randomness = randomness
+        self._bar = bar
+        self._substitutes: list[Tensor] = []
+        self._ranks = weights.ranks
+        mean_weight = self._ranks.total(objective.weight, "a batch's weight") / self._ranks.size
+        self._weight = objective.weight / float(mean_weight) if mean_weight else 1.0
+
+    def loss(self, *offsets: Offset) -> float:
+        """The loss at the real weights plus each `length * direction`."""
+        return self.loss_with(self._displaced(offsets))
+
+    def loss_at(self, point: Direction) -> float:
+        """The loss at other weights, such as a snapshot on the host."""
+        for substitute, tensor in zip(self._own_substitutes(), point, strict=True):
+            substitute.copy_(tensor)
+        return self.loss_with(self._substitutes)
+
+    def loss_with(self, tensors: Direction) -> float:
+        """The loss with `tensors`, which match the parameters in device and dtype, as weights."""
+        self._point_at(tensors)
+        with torch.no_grad():
+            return self._mean(self.evaluate(self.objective.loss))
+
+    def gradient(self, *offsets: Offset, of: Loss | None = None) -> tuple[float, list[Tensor]]:
+        """The loss and its gradient."""
+        self._point_at(self._displaced(offsets))
+        with torch.enable_grad():
+            loss = self.evaluate(of or self.objective.loss)
+            if not loss.requires_grad:
+                raise NotMeasuredError("The replayed loss has no gradient.")
+            found = gradients_of(self._weight * loss, self.weights)
+        gradient = [
+            torch.zeros_like(real) if piece is None else piece
+            for piece, real in zip(found, self.centre, strict=True)
+        ]
+        if self._ranks.size > 1 and not self.weights.is_sharded:
+            for index, piece in enumerate(gradient):
+                gradient[index] = piece.contiguous() / self._ranks.size
+            self._ranks.meet("a gradient")
+            for piece in gradient:
+                torch.distributed.all_reduce(piece)
+        return self._mean(loss), gradient
+
+    def evaluate(self, loss: Loss) -> Tensor:
+        """This rank's `loss`, at the weights that were last used."""
+        # Any randomness left in eval mode is then the same at every point.
+        self._randomness.restore()
+        self.evaluations += 1
+        self._bar.update()
+        self._ranks.meet("a pass")
+        return loss().mean()
+
+    def reset(self) -> None:
+        """Point the parameters at the real weights, and free the substitutes."""
+        self._point_at(self.centre)
+        self._substitutes = []
+
+    def _mean(self, loss: Tensor) -> float:
+        own = self._weight * float(loss.detach()) if self._weight else 0.0
+        return float(self._ranks.total(own, "a loss")) / self._ranks.size
+
+    def _displaced(self, offsets: tuple[Offset, ...]) -> list[Tensor]:
+        offsets = tuple(offset for offset in offsets if offset[0])
+        if not offsets:
+            return self.centre
+        for index, substitute in enumerate(self._own_substitutes()):
+            real = self.centre[index]
+            # 16-bit weights are rounded once, after the whole sum.
+            narrow = real.dtype != wide(real.dtype)
+            total = torch.empty_like(real, dtype=torch.float32) if narrow else substitute
+            base = real
+            for length, direction in offsets:
+                base = torch.add(base, direction[index].to(real.device), alpha=length, out=total)
+            if narrow:
+                substitute.copy_(total)
+        return self._substitutes
+
+    def _own_substitutes(self) -> list[Tensor]:
+        if not self._substitutes:
+            sharded = self.weights.is_sharded
+            self._substitutes = self._live if sharded else list(map(torch.empty_like, self.centre))
+        return self._substitutes
+
+    def _point_at(self, tensors: Direction) -> None:
+        # What FSDP has gathered would be used again, whatever the shards now hold.
+        for module in self.weights.fsdp_modules:
+            module.reshard()
+        if not self.weights.is_sharded:
+            for parameter, tensor in zip(self.weights.parameters, tensors, strict=True):
+                parameter.data = tensor
+        elif tensors is not self._live:
+            torch._foreach_copy_(self._live, list(tensors))
+        torch.clear_autocast_cache()
+
+
+@contextmanager
+def replaying(weights: Weights, source: Replay | str, task: str) -> Iterator[ReplayContext]:
+    """It leaves no trace, even if its user fails. Long work shows a bar named `task`."""
+    if isinstance(source, str):
+        raise NotMeasuredError(source)
+    if not weights.size:
+        raise NotMeasuredError("The model has no trainable parameter.")
+    weights.ranks.meet("a replay")
+    with (
+        undisturbed(weights.anatomy.model) as randomness,
+        all_32_bits(),
+        source() as objective,
+        tqdm(
+            desc=f"trl-lens: {task}",
+            unit=" passes",
+            leave=False,
+            mininterval=1,
+            delay=_SECONDS_BEFORE_PROGRESS,
+            disable=weights.ranks.index > 0,
+        ) as bar,
+    ):
+        replay = ReplayContext(weights, objective, randomness, bar)
+        try:
+            yield replay
+        finally:
+            replay.reset()

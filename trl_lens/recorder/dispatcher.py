@@ -1,0 +1,83 @@
+"""Passes frames to the sinks, and turns a failure into one warning and one gap."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from trl_lens.recorder.redaction import without_credentials
+from trl_lens.schema.frames import Frame
+from trl_lens.schema.tables import NOT_MEASURED
+from trl_lens.sinks.sink import Sink, logger
+
+_MOST_REASONS = 20
+
+
+def reason_for(error: Exception) -> str:
+    return without_credentials(f"Stopped by {type(error).__name__}: {str(error).rstrip('.')}.")
+
+
+class SinkDispatcher:
+    """Only the first rank's `speaks`, and has sinks."""
+
+    def __init__(self, step: int = 0, *, speaks: bool = True) -> None:
+        self.step = step
+        self.speaks = speaks
+        self._sinks: list[Sink] = []
+        self._reasons: dict[str, set[str]] = defaultdict(set)
+        self._warned: set[object] = set()
+
+    def add(self, sink: Sink) -> None:
+        self._sinks.append(sink)
+
+    def write(self, frames: Iterable[Frame]) -> None:
+        if fresh := [frame for frame in frames if self._is_news(frame)]:
+            self._each(lambda sink: sink.write(fresh))
+
+    def publish(self) -> None:
+        self._each(lambda sink: sink.publish(self.step))
+
+    def close(self) -> None:
+        self._each(lambda sink: sink.close())
+        self._sinks.clear()
+
+    def gap(self, what: str, reason: str) -> None:
+        self.write([NOT_MEASURED.at(self.step, what=what, reason=reason)])
+
+    def warn(self, what: str, reason: str, cause: object = None) -> None:
+        """A gap that the user should hear of. One cause is told once, however much it costs."""
+        if self.speaks and (cause or reason) not in self._warned:
+            self._warned.add(cause or reason)
+            logger.warning("trl-lens: %s: %s Training goes on.", what, reason)
+        self.gap(what, reason)
+
+    @contextmanager
+    def containing(self, what: str, drop: Callable[[], None] | None = None) -> Iterator[None]:
+        """Let no error out. After one, `drop` takes the failed part out of service."""
+        try:
+            yield
+        except Exception as error:
+            logger.debug("trl-lens: %s failed", what, exc_info=True)
+            if drop:
+                drop()
+            self.warn(what, reason_for(error), cause=getattr(error, "errno", None))
+
+    def _each(self, action: Callable[[Sink], None]) -> None:
+        for sink in list(self._sinks):
+            try:
+                if sink in self._sinks:
+                    action(sink)
+            except Exception:
+                with self.containing(sink.name, partial(self._sinks.remove, sink)):
+                    raise
+
+    def _is_news(self, frame: Frame) -> bool:
+        """A gap is recorded when it is first seen, not at every step that it lasts."""
+        if frame.table != NOT_MEASURED.name:
+            return True
+        (what,), (reason,) = frame.labels["what"], frame.labels["reason"]
+        known = self._reasons[what]
+        if reason in known or len(known) >= _MOST_REASONS:
+            return False
+        known.add(reason)
+        return True

@@ -1,0 +1,88 @@
+"""Before the first step: what the ranks find out and agree on, and where the run is written."""
+
+import time
+import uuid
+from collections import Counter
+from dataclasses import replace
+
+from torch import nn
+
+from trl_lens.anatomy.anatomy import Anatomy
+from trl_lens.measurements.measurement import NO_BLOCKS
+from trl_lens.ranks.group import Ranks
+from trl_lens.ranks.layout import RankLayout, find_layout
+from trl_lens.ranks.shards import fsdp_modules
+from trl_lens.recorder.dispatcher import SinkDispatcher
+from trl_lens.recorder.live_diagnosis import LiveDiagnosis
+from trl_lens.runs.codec import Start
+from trl_lens.runs.logdir import Logdir
+from trl_lens.schema.tables import BLOCKS, RESIDUALS, RESUMES, SETTINGS
+from trl_lens.sinks import sink_openers
+from trl_lens.training.setup import Setup
+
+
+def with_first_settings(setup: Setup, ranks: Ranks) -> Setup:
+    """The machines of a job may differ in their environment."""
+    first = ranks.gather(setup.settings.model_dump(), "the settings")[0]
+    return replace(setup, settings=setup.settings.model_copy(update=first))
+
+
+def survey(setup: Setup, ranks: Ranks) -> tuple[Anatomy, RankLayout]:
+    model, pattern = setup.model, setup.settings.blocks
+    for module in fsdp_modules(model):
+        module.reshard()  # After an evaluation, gathered weights may stand in for the real ones.
+    layout = find_layout(model, ranks, setup.storage, readable=not setup.unreadable_weights)
+    if layout.names_collide:
+        stage = f"stage_{layout.stages[ranks.index]}"
+        model = nn.Module()
+        model.add_module(stage, setup.model)
+        pattern = pattern and ",".join(f"{stage}.{part.strip()}" for part in pattern.split(","))
+    return Anatomy(model, pattern), layout
+
+
+def find_blocks(
+    setup: Setup, anatomy: Anatomy, ranks: Ranks, dispatcher: SinkDispatcher
+) -> list[str]:
+    """Record the blocks of all stages, each tower's counted from 0, and return their names."""
+    everyone = ranks.gather({block.name: block.tower for block in anatomy.blocks}, "the blocks")
+    towers = {name: tower for own in everyone for name, tower in own.items()}
+    seen: Counter[str] = Counter()
+    depths = []
+    for tower in towers.values():
+        depths.append(seen[tower])
+        seen[tower] += 1
+    if not towers:
+        dispatcher.warn(RESIDUALS.name, NO_BLOCKS)
+        return []
+    dispatcher.write(
+        [BLOCKS.at(dispatcher.step, block=list(towers), tower=list(towers.values()), depth=depths)]
+    )
+    if setup.untraceable:
+        dispatcher.gap(RESIDUALS.name, setup.untraceable)
+    return list(towers)
+
+
+def start_of(setup: Setup, dispatcher: SinkDispatcher) -> Start:
+    run_id = setup.run_id
+    if run_id is None and dispatcher.speaks:
+        with dispatcher.containing(RESUMES.name):
+            runs = Logdir(setup.folder).refresh().values()
+            starts = [start for run in runs for start, place in run.folders.items() if place == "."]
+            run_id = max(starts, key=lambda start: start.time_ns).run_id if starts else None
+    return Start(run_id or uuid.uuid4().hex, time.time_ns(), setup.steps_done)
+
+
+def open_sinks(setup: Setup, start: Start, dispatcher: SinkDispatcher) -> LiveDiagnosis:
+    """And record what the loop knows at its start."""
+    for name, open_sink in sink_openers(setup.folder, start, setup.mirror_metrics).items():
+        with dispatcher.containing(name):
+            dispatcher.add(open_sink())
+    diagnosis = LiveDiagnosis(dispatcher, setup.folder, start)
+    own = {f"lens.{name}": value for name, value in setup.settings.model_dump().items()}
+    described = {**setup.description, **own}
+    dispatcher.write(
+        [SETTINGS.at(dispatcher.step, name=list(described), value=list(described.values()))]
+    )
+    with dispatcher.containing(RESUMES.name):
+        dispatcher.write(setup.opening())
+    return diagnosis

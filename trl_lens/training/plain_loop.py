@@ -1,0 +1,72 @@
+"""Turns what a user's own loop passes in into a step's batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from trl_lens.ranks.shards import local
+from trl_lens.training.step import Batch, Loss, MicroBatch, Objective, Replay
+
+Losses = Tensor | Mapping[str, Tensor]
+"""A loss, or its terms by name."""
+Compute = Callable[[], Losses]
+
+
+def number_of(loss: Losses | float) -> Tensor | float:
+    """One number, without the graph behind it."""
+    total = sum(loss.values()) if isinstance(loss, Mapping) else loss
+    if not isinstance(total, Tensor):
+        return float(total)
+    own = local(total.detach())
+    return own.mean() if own.ndim else own.clone()
+
+
+def batch_of(
+    calls: Sequence[tuple[Tensor | float | None, Compute | None]], probe_batch: object
+) -> Batch:
+    """From the loss and the `replay` of each micro-batch."""
+    micro_batches = [
+        MicroBatch(
+            _arguments(compute)[-1] if _arguments(compute) else None,
+            _replay(compute),
+            _replay(compute, scaled_to=loss if len(calls) > 1 else None),
+        )
+        for loss, compute in calls
+    ]
+    compute = next((compute for _, compute in calls if compute), None)
+    probe_replay = _replay(compute)
+    if probe_batch is not None:
+        probe_replay = "To use probe_batch, pass replay=functools.partial(loss_of, batch)."
+        if isinstance(compute, partial) and compute.args:
+            swapped = partial(compute.func, *compute.args[:-1], probe_batch, **compute.keywords)
+            probe_replay = _replay(swapped)
+    return Batch(micro_batches, _replay(compute), probe_replay)
+
+
+def _arguments(compute: Compute | None) -> tuple[object, ...]:
+    return compute.args if isinstance(compute, partial) else ()
+
+
+def _replay(compute: Compute | None, scaled_to: Tensor | float | None = None) -> Replay | str:
+    """`scaled_to` is the micro-batch's part of the step's loss, whatever the loop divided it by."""
+    if compute is None:
+        return "There is no loss to replay: pass replay= to after_backward."
+
+    def loss() -> Tensor:
+        losses = compute()
+        total = torch.as_tensor(sum(losses.values()) if isinstance(losses, Mapping) else losses)
+        if scaled_to is None:
+            return total
+        return total * (scaled_to / total.detach().mean()).nan_to_num(1.0, 1.0, 1.0)
+
+    def term(name: str) -> Loss:
+        return lambda: compute()[name]  # type: ignore[index]
+
+    def terms() -> dict[str, Loss]:
+        losses = compute()
+        return {name: term(name) for name in losses} if isinstance(losses, Mapping) else {}
+
+    return lambda: nullcontext(Objective(loss, terms))

@@ -1,0 +1,103 @@
+"""One optimiser step, as measurements and probes are given it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from trl_lens.schema.frames import Frame
+from trl_lens.schema.tables import NOT_MEASURED
+from trl_lens.training.random_state import RandomState
+
+Loss = Callable[[], Tensor]
+"""Computes a loss on a fixed batch, at whatever weights the model has."""
+
+
+class NotMeasuredError(Exception):
+    """A measurement cannot be made now. The message is the reason, for `not_measured`."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Loss
+    terms: Callable[[], Mapping[str, Loss]] = dict
+    """The named parts that add up to the loss, if it has any."""
+    weight: float = 1.0
+    """How much this rank's batch counts against the others'."""
+
+
+Replay = Callable[[], AbstractContextManager[Objective]]
+"""Opens an objective, and on leaving undoes whatever computing it did to the trainer."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One pass of a step. A text in place of a replay says why there is none."""
+
+    contents: object
+    alone: Replay | str
+    """The mean loss over this batch, as if it were a step by itself."""
+    as_trained: Replay | str
+    """Its part of the step's loss, at the precision and the scale that training used."""
+    epoch: float | None = None
+    text_of: Callable[[list[int]], str] | None = None
+    """The text of some rows, or of all if none is named."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What the loop says of the data behind a step's gradients."""
+
+    micro_batches: Sequence[MicroBatch]
+    replay: Replay | str
+    """One of them, or why none can be replayed."""
+    probe_replay: Replay | str
+    """The batch for surfaces, or why there is none."""
+    policy: Mapping[str, float] = field(default_factory=dict)
+    """Figures for the `policy` table, by column."""
+    preferences: Mapping[str, float] = field(default_factory=dict)
+    """Figures for the `preferences` table, by column."""
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """For fp16. A scale that is on the device stays there, since reading it would be a wait."""
+
+    loss: Tensor | float | None = None
+    """What the loss was multiplied by before the backward pass."""
+    gradients: Tensor | float | None = None
+    """What the parameters' gradients are still multiplied by."""
+
+
+def unscaled(tensor: Tensor, scale: Tensor | float | None, power: int = 1) -> Tensor:
+    if scale is None:
+        return tensor
+    return tensor / (scale.to(tensor.device) if isinstance(scale, Tensor) else scale) ** power
+
+
+@dataclass(frozen=True)
+class Step:
+    """It is made when the gradients are complete, and not yet clipped."""
+
+    number: int
+    sampled: bool
+    next_is_sampled: bool
+    losses: Sequence[Tensor | float]
+    """This rank's, which add up to the step's. A stage of a pipeline may have none."""
+    batch: Batch
+    scale: LossScale
+    learning_rates: Sequence[Tensor | float]
+    """One for each of the optimisers' groups."""
+    random_state: RandomState
+    """From before the first forward pass."""
+
+    def gap(self, what: str, reason: str) -> Frame:
+        """Says why `what`, a table or a `table.column`, was not measured."""
+        return NOT_MEASURED.at(self.number, what=what, reason=reason)
+
+    def gap_in(self, places: Sequence[str], what: str, reason: str) -> Iterator[Frame]:
+        """A gap that has the same reason in each of `places`, if there are any."""
+        if places:
+            others = f" and {len(places) - 1} more" if len(places) > 1 else ""
+            yield self.gap(what, f"{places[0]}{others}: {reason}.")
