@@ -4,12 +4,14 @@ python -m benchmarks.footprint
 """
 
 import gc
+import operator
+import os
 import resource
 import tempfile
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -23,46 +25,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import trl_lens
+from benchmarks.counts import counted
 from benchmarks.device import DEVICE
 from trl_lens.sinks import events
 
 LONG_RUN = (2_000, 10_000, 30_000, 100_000)
 
 
-class Waits(TorchFunctionMode):
-    """Counts the calls that would wait for an accelerator, whatever the device is."""
-
-    _WAITING = ("item", "tolist", "cpu", "nonzero", "__bool__", "__float__", "__int__")
-    count = 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.__name__
-        named = {str(a) for a in (*args, *kwargs.values()) if isinstance(a, str)}
-        copies = name == "to" and "cpu" in named and not kwargs.get("non_blocking")
-        self.count += copies or name in self._WAITING
-        return func(*args, **kwargs)
-
-
-class CudaWaits:
-    """Counts the waits that really happen."""
-
-    count = 0
-
-    def __enter__(self) -> None:
-        self._catcher = warnings.catch_warnings(record=True, action="always")
-        self._caught = self._catcher.__enter__()
-        torch.cuda.set_sync_debug_mode("warn")
-
-    def __exit__(self, *error: Any) -> None:
-        torch.cuda.set_sync_debug_mode("default")
-        self._catcher.__exit__(*error)
-        self.count += sum("called a synchronizing" in str(each.message) for each in self._caught)
-
-
 def training(
-    folder: Path, blocks: int, heads: int, steps: int, around: Waits | CudaWaits | None = None
+    folder: Path, blocks: int, heads: int, steps: int, call: Callable[[Callable[[], None]], object] = operator.call
 ) -> Iterator[int]:
-    """Train a very narrow Llama, and yield after each step. `around` watches the lens's calls."""
+    """Train a very narrow Llama, and yield after each step. `call` makes the lens's calls."""
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=32,
@@ -84,12 +57,10 @@ def training(
             ids = torch.randint(32, (2, 8)).to(DEVICE)
             batch = {"input_ids": ids, "labels": ids}
             (loss := loss_of(batch)).backward()
-            with around or nullcontext():
-                lens.after_backward(loss, replay=partial(loss_of, batch))
+            call(partial(lens.after_backward, loss, replay=partial(loss_of, batch)))
             optimizer.step()
             optimizer.zero_grad()
-            with around or nullcontext():
-                lens.after_step()
+            call(lens.after_step)
             yield step
 
 
@@ -107,14 +78,30 @@ def event_bytes(folder: Path) -> tuple[float, float]:
     return each, sizes[0] - 200 * each
 
 
-def waits_by_step(folder: Path, steps: int) -> dict[int, int]:
-    """For the steps that are not sampled."""
-    waits, counts = CudaWaits() if DEVICE.type == "cuda" else Waits(), {}
-    for step in training(folder, 2, 2, steps + 1, waits):
-        counts[step], waits.count = waits.count, 0
-        if step == steps:
-            break
-    return {step: count for step, count in counts.items() if step % 10 and step > 1}
+def transfers_by_step(folder: Path, steps: int) -> dict[int, Counter[str]]:
+    """The `waits` and the `bytes` of the lens's calls, in the steps without a probe."""
+    by_step: dict[int, Counter[str]] = {}
+    counts: Counter[str] = Counter()
+    with mock.patch.dict(os.environ, TRL_LENS_TIME_BUDGET="0"):
+        for step in training(folder, 2, 2, steps + 1, lambda work: counts.update(_counted(work))):
+            by_step[step] = counts.copy()
+            counts.clear()
+            if step == steps:
+                break
+    probed = trl_lens.read(folder)["."].table("rate_probe")["step"].tolist()
+    return {step: each for step, each in by_step.items() if step not in probed}
+
+
+def _counted(work: Callable[[], None]) -> Counter[str]:
+    """On a GPU, the waits are those that really happen."""
+    if DEVICE.type != "cuda":
+        return counted(work)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        counts = counted(work)
+        torch.cuda.set_sync_debug_mode("default")
+    counts["waits"] = sum("called a synchronizing" in str(each.message) for each in caught)
+    return counts
 
 
 def resident_mib(folder: Path) -> Iterator[tuple[int, float, float]]:
@@ -133,8 +120,10 @@ def main() -> None:
             print(f"Memory after step {step:,}: {mib:,.0f} MiB, at most {peak:,.0f}", flush=True)
         each, once = event_bytes(Path(scratch, "events"))
         print(f"Events for 32 blocks of 32 heads: {each:,.0f} bytes a step, and {once:,.0f} once")
-        waits = Counter(waits_by_step(Path(scratch, "waits"), 1000).values())
-        print(f"Unsampled steps, by their number of waits: {dict(waits)}", flush=True)
+        steps = transfers_by_step(Path(scratch, "waits"), 1000).values()
+        print(f"Steps by their number of waits: {dict(Counter(each['waits'] for each in steps))}")
+        copying = sum(each["copies"] > 0 for each in steps)
+        print(f"Steps that copy all the weights to the host: {copying} of {len(steps)}")
 
 
 if __name__ == "__main__":

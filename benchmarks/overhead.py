@@ -1,13 +1,15 @@
 """What routine recording adds to a step, beside wandb.watch and TensorBoard's histograms.
 
     python -m benchmarks.overhead DATA.jsonl
+    python -m benchmarks.overhead DATA.jsonl --model Llama-narrow --methods lora --rows 2 --length 32
     TEST_DEVICE=cuda python -m benchmarks.overhead DATA.jsonl --model Llama-1B --dtype bfloat16
 
 One monitor at a time trains its own copy of the model, and takes turns with a bare copy on the same
 batches, a step each. So no monitor pays for what another leaves running in the background.
 A figure is the median over cycles of ten steps, one of them sampled, with the least and the most.
-The lens has its default settings, with no time budget for probes. It is first run past step 80 on
-tiny batches, so that no rate probe falls among the steps that are timed.
+The lens has its default settings, with no time budget for probes. It is first run past step 160 on
+tiny batches, so that no learning-rate probe falls among the steps that are timed. The counts are
+what it adds to a bare step, over two more cycles.
 """
 
 import argparse
@@ -27,13 +29,14 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.tensorboard import SummaryWriter
 
 import trl_lens
+from benchmarks.counts import counted
 from benchmarks.device import DEVICE, ON_CPU
-from benchmarks.pretrained import LARGE_MODELS, METHODS, MODELS, Batch, batches, load, loss_of
+from benchmarks.pretrained import RANDOM_MODELS, METHODS, MODELS, Batch, batches, load, loss_of
 from trl_lens.schema.frames import Floats
 
-CYCLE, STEPS_AHEAD = 10, 80
-# Past the next rate probe, which on a CPU would add its copy of the weights to training's memory.
-STEPS_BEFORE_MEMORY = 168
+CYCLE, STEPS_AHEAD = 10, 160
+# The next learning-rate probe copies the weights at step 310.
+MOST_CYCLES = 11
 
 
 class Side:
@@ -83,7 +86,7 @@ def lens(side: Side, folder: str, tiny: Batch) -> Iterator[Side]:
         watching.after_backward, replay=partial(loss_of, side.model, tiny)
     )
     side.after_step = watching.after_step
-    for _ in range(STEPS_AHEAD - 1):
+    for _ in range(STEPS_AHEAD):
         side.step(tiny)
     yield side
     watching.__exit__(None, KeyboardInterrupt(), None)  # Without the closing probes.
@@ -128,6 +131,13 @@ def in_turns(sides: tuple[Side, Side], real: Iterator[Batch], cycles: int, steps
     return np.asarray(seconds.reshape(2, cycles, steps).mean(axis=2))
 
 
+def added_counts(bare: Side, side: Side, batches: list[Batch]) -> list[str]:
+    """For the median step, which is not sampled, and for the most expensive one."""
+    added = [counted(partial(side.step, b)) - counted(partial(bare.step, b)) for b in batches]
+    by_kind = ([each[kind] for each in added] for kind in ("operations", "waits", "bytes"))
+    return [f"{np.median(counts):,.0f} and {max(counts):,}" for counts in by_kind]
+
+
 def measure(arguments: argparse.Namespace, method: str) -> str:
     def stream(rows: int, length: int) -> Iterator[Batch]:
         for batch in batches(arguments.model, arguments.data, rows, length):
@@ -138,16 +148,20 @@ def measure(arguments: argparse.Namespace, method: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         with lens(Side(arguments, method), folder, tiny) as side:
             seconds = in_turns((bare, side), real, arguments.cycles, CYCLE)
-            own = trl_lens.read(folder)["."].table("machine", slice(STEPS_AHEAD + 1, None))
-            for _ in range(STEPS_AHEAD + arguments.cycles * CYCLE, STEPS_BEFORE_MEMORY):
+            counts = added_counts(bare, side, list(islice(real, 2 * CYCLE)))
+            # The second of these is sampled.
+            for _ in range(CYCLE - 3):
                 side.step(tiny)
             last = list(islice(real, 2))
             memory = side.peak_bytes(last) / bare.peak_bytes(last) - 1
+        timed = slice(STEPS_AHEAD + 2, STEPS_AHEAD + 2 + arguments.cycles * CYCLE)
+        own = trl_lens.read(folder)["."].table("machine", timed)
         cells = [
             f"{seconds[0].mean():.3g} s",
             _added(seconds),
             f"{own['lens_seconds'].sum() / own['step_seconds'].sum():.1%}",
             f"{memory:+.2%}",
+            *counts,
         ]
         for name in arguments.beside:
             with RIVALS[name](Side(arguments, method), folder) as side:
@@ -164,16 +178,16 @@ def _added(seconds: Floats) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="JSON lines with a prompt and a completion")
-    parser.add_argument("--model", default="SmolLM2-135M", choices=[*MODELS, *LARGE_MODELS])
+    parser.add_argument("--model", default="SmolLM2-135M", choices=[*MODELS, *RANDOM_MODELS])
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
     parser.add_argument("--beside", nargs="*", default=list(RIVALS), choices=RIVALS)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
-    parser.add_argument("--cycles", type=int, default=6, choices=range(1, 7))
+    parser.add_argument("--cycles", type=int, default=6, choices=range(1, MOST_CYCLES + 1))
     parser.add_argument("--rows", type=int, default=4)
     parser.add_argument("--length", type=int, default=128)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    own = ["trl-lens", "By its own count", "Its peak memory"]
+    own = ["trl-lens", "By its own count", "Its peak memory", "Operations", "Waits", "Bytes to the host"]
     columns = ["Method", "A bare step", *own, *arguments.beside]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for method in arguments.methods:

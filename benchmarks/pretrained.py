@@ -14,12 +14,21 @@ MODELS = {
     "distilgpt2": "distilbert/distilgpt2",
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-LARGE_MODELS = {
+NARROW = "Llama-narrow"
+"""Its steps are bound by Python, as those of LoRA on a GPU are."""
+RANDOM_MODELS = {
     "Llama-1B": transformers.LlamaConfig(
         hidden_size=2048, intermediate_size=5632, num_hidden_layers=22, vocab_size=49152
-    )
+    ),
+    NARROW: transformers.LlamaConfig(
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=32,
+        num_attention_heads=4,
+        vocab_size=512,
+    ),
 }
-"""Randomly initialised, for timing alone. They use SmolLM2's vocabulary."""
+"""Randomly initialised, for timing alone. They use SmolLM2's tokens, modulo their vocabulary."""
 METHODS = ("lora", "full")
 
 Batch = dict[str, Tensor]
@@ -30,14 +39,14 @@ def load(
 ) -> tuple[nn.Module, torch.optim.Optimizer]:
     """A model, and AdamW at a usual rate for the method."""
     transformers.set_seed(0)
-    if name in LARGE_MODELS:
+    if name in RANDOM_MODELS:
         with torch.device(device):
-            model = transformers.AutoModelForCausalLM.from_config(LARGE_MODELS[name], dtype=dtype)
+            model = transformers.AutoModelForCausalLM.from_config(RANDOM_MODELS[name], dtype=dtype)
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=dtype)
     model.to(device).config.use_cache = False
     if method == "lora":
-        adapter = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=name == "distilgpt2")
+        adapter = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=name == "distilgpt2", target_modules="all-linear" if name == NARROW else None)
         model = peft.get_peft_model(model, adapter)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     rate = 1e-3 if method == "lora" else 5e-5
@@ -50,6 +59,8 @@ def batches(name: str, data: Path, rows: int, length: int) -> Iterator[Batch]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS.get(name, MODELS["SmolLM2-135M"]))
     texts = [line["prompt"] + line["completion"] + tokenizer.eos_token for line in lines]
     tokens = torch.tensor([token for ids in tokenizer(texts).input_ids for token in ids])
+    if name in RANDOM_MODELS:
+        tokens %= RANDOM_MODELS[name].vocab_size
     whole = tokens[: len(tokens) // (rows * length) * rows * length].view(-1, rows, length)
     return itertools.cycle({"input_ids": ids, "labels": ids} for ids in whole)
 

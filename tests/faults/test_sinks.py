@@ -9,7 +9,8 @@ import transformers as tf
 import wandb
 
 import trl_lens
-from tests.support.recording import failures, fingerprint, only_run
+from tests.support.diagnosing import reviewed
+from tests.support.recording import failures, fingerprint, only_run, reasons
 from tests.support.trainers import tiny_trainer
 from trl_lens.sinks import patience
 
@@ -53,7 +54,28 @@ def test_a_full_disk(survives, tmp_path):
 
 
 def test_a_disk_that_vanishes(survives, tmp_path):
-    assert "No such file" in survives(lambda: shutil.rmtree(tmp_path / "run"))
+    def replace_with_a_file():
+        shutil.rmtree(tmp_path / "run")
+        (tmp_path / "run").touch()
+
+    assert "Not a directory" in survives(replace_with_a_file)
+
+
+@pytest.mark.parametrize(
+    "delete",
+    [Path.unlink, lambda file: file.write_bytes(b""), lambda file: shutil.rmtree(file.parents[1])],
+    ids=["file", "contents", "folder"],
+)
+def test_events_that_are_deleted_go_on_in_a_new_file(delete, survives, tmp_path):
+    warning = survives(lambda: delete(*tmp_path.glob("run/trl_lens/*")))
+    run = only_run(tmp_path / "run")
+    assert "steps 1 to 2" in warning
+    assert reasons(run)["events"] in warning
+    assert run.table("gradients")["step"].unique().tolist() == [3, 4, 5, 6]
+    assert run.table("events")["kind"].tolist() == ["started", "finished"]
+    for name in ("settings", "parameters", "blocks", "membership"):
+        assert len(run.table(name)), name
+    assert reviewed(tmp_path / "run").step == 6
 
 
 @pytest.mark.parametrize(("blocks", "words"), [(False, "it is down"), (True, "no answer")])

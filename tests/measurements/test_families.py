@@ -16,7 +16,7 @@ from tests.support import reference
 from tests.support.models import CONFIGS, regression_batch, residual_stack, tiny_batch, tiny_model
 from tests.support.oldest import IS_OLDEST
 from tests.support.recording import failures, fingerprint, only_run, reasons, train
-from trl_lens.probes import heads
+from trl_lens.numerics import attention
 from trl_lens.trainers.recipes import CHECKPOINTING
 
 ATTENDING = [family for family in CONFIGS if family != "resnet"]
@@ -143,7 +143,7 @@ def test_in_a_long_sequence_some_queries_stand_for_the_rest(tmp_path, monkeypatc
     batch = tiny_batch("llama", length=600)
     expected = reference.heads(model("eager"), batch, loss_of, monkeypatch)
     whole = one_step(model("sdpa"), [batch], tmp_path / "whole").table("heads")
-    monkeypatch.setattr(heads, "_LOGITS_AT_ONCE", 50_000)
+    monkeypatch.setattr(attention, "_LOGITS_AT_ONCE", 50_000)
     pieces = one_step(model("sdpa"), [batch], tmp_path / "pieces").table("heads")
     pd.testing.assert_frame_equal(pieces, whole, rtol=1e-5)
     for row, figures in zip(whole.itertuples(), expected.values(), strict=True):

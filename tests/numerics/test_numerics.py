@@ -5,35 +5,34 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.device import DEVICE
-from trl_lens.numerics import planes, ranges
+from trl_lens.numerics import planes, ranges, stream
 from trl_lens.numerics.sampling import sample_grid
-from trl_lens.numerics.sketches import WIDTH, sample, sketch_all, sketch_each
-from trl_lens.numerics.stream import Change, changes
-from trl_lens.numerics.tensors import norms
+from trl_lens.numerics.sketches import WIDTH, sample_rows, sketch_all, sketch_each
+from trl_lens.numerics.stacking import norms
 from trl_lens.numerics.thinning import ThinnedPath
 
 
 @pytest.mark.parametrize(
     "shapes", [[(5, 7)], [(WIDTH,)], [(576, 576)], [(8, 576)] * 40, [(3,), (4096, 2100)]]
 )
-def test_folds_keep_inner_products(shapes):
+def test_count_sketches_keep_inner_products(shapes):
     torch.manual_seed(0)
-    # A gradient is often of low rank, which a careless fold would get wrong.
+    # A gradient is often of low rank, which a careless sketch would get wrong.
     first = [torch.randn(shape[-1]).expand(shape) + 0.1 * torch.randn(shape) for shape in shapes]
     second = [tensor + torch.randn_like(tensor) for tensor in first]
     a, b = (torch.cat([t.flatten() for t in tensors]).double() for tensors in (first, second))
-    folded = sketch_all(first).sum(0) @ sketch_all(second).sum(0)
+    sketched = sketch_all(first).sum(0) @ sketch_all(second).sum(0)
     tolerance = 1e-6 if len(a) <= WIDTH else 0.06
-    assert abs(folded - a @ b) <= tolerance * a.norm() * b.norm()
+    assert abs(sketched - a @ b) <= tolerance * a.norm() * b.norm()
 
 
-def test_a_fold_of_sixteen_bits_is_summed_in_thirty_two():
+def test_a_sketch_of_sixteen_bits_is_summed_in_thirty_two():
     tensor = torch.randn(300_000, generator=torch.Generator().manual_seed(0)).bfloat16()
     assert torch.equal(sketch_all([tensor]), sketch_all([tensor.float()]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_tensors_folded_together_give_what_each_does_alone(dtype):
+def test_tensors_sketched_together_give_what_each_does_alone(dtype):
     torch.manual_seed(0)
     shapes = [(3, 4000), (7,), (0,), (WIDTH,), (600, 300)] * 2 + [(100, 300)] * 150
     tensors = [torch.randn(shape).to(DEVICE, dtype) for shape in shapes]
@@ -50,14 +49,14 @@ def test_a_streams_change_from_three_lengths(tokens, size):
     y, real = x + size * torch.randn_like(x), torch.arange(tokens + 3) >= 3
     y[0] = torch.nan  # In the padding.
     sides = (side.float().norm(dim=1)[None] for side in (x, y, y - x))
-    change, x, y = Change.of(changes(*sides, real)[0].numpy()), x[real], y[real]
+    summary, x, y = stream.summarise(*sides, real).double().numpy(), x[real], y[real]
+    median, influence, reuse = stream.figures(summary)[:, 0]
     ratios = (y - x).norm(dim=1) / x.norm(dim=1)
-    assert change.tokens == tokens
-    assert change.median_ratio == pytest.approx(ratios.quantile(0.5).item(), rel=1e-5)
-    influence = (1 - torch.cosine_similarity(x, y)).sum().item()
-    assert change.influence == pytest.approx(influence, rel=2e-3)
-    reuse = ((x * y).sum(1) / y.square().sum(1)).sum().item()
-    assert change.reuse == pytest.approx(reuse, rel=1e-4, abs=1e-6 * tokens)
+    assert summary[0, 0] == tokens
+    assert median == pytest.approx(ratios.quantile(0.5).item(), rel=1e-5)
+    assert influence == pytest.approx((1 - torch.cosine_similarity(x, y)).mean().item(), rel=2e-3)
+    expected = ((x * y).sum(1) / y.square().sum(1)).mean().item()
+    assert reuse == pytest.approx(expected, rel=1e-4, abs=1e-6)
 
 
 def test_the_median_over_long_passes_is_near_the_true_one_and_keeps_a_nan():
@@ -65,11 +64,11 @@ def test_the_median_over_long_passes_is_near_the_true_one_and_keeps_a_nan():
     ratios = [torch.randn(1, tokens).exp() * tokens for tokens in (300, 2000, 900)]
 
     def median():
-        rows = [changes(*[torch.ones_like(each)] * 2, each, None)[0] for each in ratios]
-        first, *rest = [Change.of(row.numpy()) for row in rows]
-        whole = Change.merged([first, Change.merged(rest)])
-        assert (whole.tokens, len(whole.ratios)) == (3200, len(first.ratios))
-        return whole.median_ratio
+        rows = [stream.summarise(*[torch.ones_like(each)] * 2, each, None) for each in ratios]
+        two = stream.merge(torch.cat(rows).double().numpy(), np.array([0, 1]))
+        whole = stream.merge(two, np.array([0]))
+        assert (whole[0, 0], whole.shape) == (3200, rows[0].shape)
+        return stream.figures(whole)[0, 0]
 
     assert median() == pytest.approx(torch.cat(ratios, 1).median().item(), rel=0.01)
     ratios[1][0, 7] = torch.nan
@@ -78,7 +77,7 @@ def test_the_median_over_long_passes_is_near_the_true_one_and_keeps_a_nan():
 
 def test_a_sample_visits_every_column():
     columns = torch.arange(768).expand(50_000, 768)
-    assert len(sample(columns).unique()) == 768
+    assert len(sample_rows(columns.reshape(1, -1)).unique()) == 768
 
 
 def test_norms_keep_their_order_across_dtypes():

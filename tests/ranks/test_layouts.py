@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-from trl_lens.probes.heads import HeadTally
 
 import trl_lens
 from tests.ranks.agreement import assert_landscapes_agree, assert_measurements_agree
@@ -23,6 +22,7 @@ from tests.support.orders import OrdersAt
 from tests.support.ranks import launch
 from tests.support.recording import failures, flat_weights, only_run, reasons
 from tests.support.trainers import tiny_trainer
+from trl_lens.measurements.residuals import Residuals
 from trl_lens.probes.replay import ReplayContext
 from trl_lens.ranks.shards import local
 from trl_lens.recorder import steering
@@ -105,20 +105,20 @@ def count_collectives(saved, folder, rank):
 
 
 def train_failing(saved, folder, rank):
-    """The second rank runs out of memory in a replay, and loses a tally in the second step."""
-    loss_with, share = ReplayContext.loss_with, HeadTally.share
+    """The second rank runs out of memory in a replay, and loses a measurement in step 2."""
+    loss_with, read = ReplayContext.loss_with, Residuals.after_backward
 
-    def run_out(bench, tensors):
-        if rank == 1 and bench.evaluations == 5:
+    def run_out(replay, tensors):
+        if rank == 1 and replay.evaluations == 5:
             raise torch.OutOfMemoryError("out of memory")
-        return loss_with(bench, tensors)
+        return loss_with(replay, tensors)
 
-    def break_tally(tally, step, weights):
-        return 1 / 0 if rank == 1 and step.number == 2 else share(tally, step, weights)
+    def break_reading(measurement, step, hooks):
+        return 1 / 0 if rank == 1 and step.number == 2 else read(measurement, step, hooks)
 
     with (
         mock.patch.object(ReplayContext, "loss_with", run_out),
-        mock.patch.object(HeadTally, "share", break_tally),
+        mock.patch.object(Residuals, "after_backward", break_reading),
     ):
         return run_job(model_of(saved, fsdp_size=2), folder, [rank])
 

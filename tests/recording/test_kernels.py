@@ -12,7 +12,6 @@ import torch
 import transformers as tf
 
 from benchmarks.device import DEVICE
-from benchmarks.footprint import waits_by_step
 from tests.support.layouts import (
     are_identical,
     assert_tables_agree,
@@ -126,10 +125,3 @@ def test_a_compiled_model_keeps_its_one_graph_and_is_measured_eagerly(tmp_path):
         assert_tables_agree(run, eager, name)
     for name in ("heads", "residuals"):
         assert_tables_agree(run, eager, name, where="step == 1")
-
-
-def test_a_step_that_is_not_sampled_waits_for_the_device_once(tmp_path):
-    waits = waits_by_step(tmp_path, 139)
-    late = [count for step, count in waits.items() if step > 100]
-    # The others take a snapshot of the weights, which happens ever more rarely.
-    assert late.count(1) >= len(late) - 5

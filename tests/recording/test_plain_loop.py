@@ -156,6 +156,7 @@ def test_forgetting_after_step_is_told_and_loses_no_step(tmp_path, caplog):
             lens.after_backward(loss)
     assert only_run(tmp_path).table("steps")["step"].tolist() == [1, 2, 3, 4]
     assert ["without after_step" in message for message in warnings_of(caplog)] == [True]
+    assert "accumulating=True" in warnings_of(caplog)[0]
 
 
 def test_a_budget_that_routine_work_uses_up_is_told_once(tmp_path, caplog):

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from trl_lens.anatomy.hooks import Hooks
 from trl_lens.anatomy.observations import WHOLE_BLOCK, BlockPass, Branch
@@ -18,7 +19,7 @@ from trl_lens.measurements.measurement import (
     Reduction,
 )
 from trl_lens.numerics import stream
-from trl_lens.numerics.reductions import Rows
+from trl_lens.numerics.reductions import Keys, Rows
 from trl_lens.numerics.stacking import Deferred, row_norms
 from trl_lens.numerics.tensors import wide
 from trl_lens.schema.frames import MISSING, Frame, is_missing
@@ -33,24 +34,38 @@ _UNTRAINED = ("", "")
 class _Pass:
     """One micro-batch's pass through `y = x + f(x)`."""
 
-    def __init__(self, block: str, branch: Branch, measurement: "Residuals") -> None:
-        self._key, self._measurement = (block, branch.name), measurement
-        self.key = _UNTRAINED if branch.after.gradient.expected else self._key
+    def __init__(self, key: tuple[str, str], branch: Branch, backward: "_Backward") -> None:
+        self._key, self._backward = key, backward
+        self.key = _UNTRAINED if branch.after.gradient.expected else key
         self.keeps_shape = branch.before.value.shape == branch.after.value.shape
         self._splits = self.keeps_shape and branch.before.gradient.expected
-        self._at_output: Tensor | None = None
-        branch.after.gradient.listen(self._take_output_gradient)
-        branch.before.gradient.listen(self._take_input_gradient)
+        branch.after.gradient.listen(self._at_output)
+        branch.before.gradient.listen(self._at_input)
 
-    def _take_output_gradient(self, gradient: Tensor) -> None:
+    def _at_output(self, g_y: Tensor) -> None:
         self.key = self._key
-        self._measurement.squares.add(self, gradient)
-        self._at_output = gradient if self._splits else None
+        if self._splits:
+            self._backward.waiting[self] = g_y
+        else:
+            self._backward.alone.add(self, g_y)
 
-    def _take_input_gradient(self, gradient: Tensor) -> None:
-        if self._at_output is not None:
-            self._measurement.overlaps.add(self, self._at_output, gradient)
-            self._at_output = None
+    def _at_input(self, g_x: Tensor) -> None:
+        if (g_y := self._backward.waiting.pop(self, None)) is not None:
+            self._backward.paired.add(self, g_y, g_x)
+
+
+class _Backward:
+    """The inner products `yy`, `yx` and `xx` of the gradients at y and at x."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[_Pass, Tensor] = {}
+        self.paired: Deferred[_Pass] = Deferred(_products)
+        self.alone: Deferred[_Pass] = Deferred(lambda g_y: pad(_squares(g_y)[:, None], (0, 2)))
+
+    def parts(self) -> list[tuple[Keys, Tensor]]:
+        while self.waiting:
+            self.alone.add(*self.waiting.popitem())
+        return _parts(self.paired) + _parts(self.alone)
 
 
 class Residuals(BlockMeasurement):
@@ -62,13 +77,12 @@ class Residuals(BlockMeasurement):
         super().__init__(context)
         self._changes: Deferred[_Pass] = Deferred(_change)
         self._reshaped: Deferred[_Pass] = Deferred(_largest)
-        self.squares: Deferred[_Pass] = Deferred(lambda g_y: _dot(g_y, g_y))
-        self.overlaps: Deferred[_Pass] = Deferred(_overlap)
+        self._backward = _Backward()
 
     def observe(self, seen: BlockPass) -> None:
         shared = seen.real_tokens, seen.block.is_convolutional
         for branch in seen.branches:
-            one = _Pass(seen.block.name, branch, self)
+            one = _Pass((seen.block.name, branch.name), branch, self._backward)
             if one.keeps_shape:
                 self._changes.add(one, branch.before.value, branch.after.value, shared=shared)
             else:
@@ -82,8 +96,7 @@ class Residuals(BlockMeasurement):
             partial(self._report, step),
             MAXIMUM([*_parts(self._reshaped), *largest]),
             _MERGED((keys, rows[:, 1:]) for keys, rows in changes),
-            MEAN((keys, unscaled(rows, scale, 2)) for keys, rows in _parts(self.squares)),
-            MEAN((keys, unscaled(rows, scale, 2)) for keys, rows in _parts(self.overlaps)),
+            MEAN((keys, unscaled(rows, scale, 2)) for keys, rows in self._backward.parts()),
             MAXIMUM([(unbranched, np.ones(len(unbranched)))]),
         )
 
@@ -92,15 +105,14 @@ class Residuals(BlockMeasurement):
         step: Step,
         largest: Rows,
         changes: Rows,
-        squares: Rows,
-        overlaps: Rows,
+        products: Rows,
         convolutional: Rows,
     ) -> Iterator[Frame]:
         depth = {name: index for index, name in enumerate(self.context.blocks)}
         trained = (key for key in largest.keys if key != _UNTRAINED)
         keys = tuple(sorted(trained, key=lambda key: (depth[key[0]], key[1] != WHOLE_BLOCK)))
         write_ratio, influence, reuse = stream.figures(changes.at(keys, stream.NO_TOKENS))
-        yy, (yx, xx) = squares.at(keys), overlaps.at(keys, (0, 0)).T
+        yy, yx, xx = products.at(keys, (MISSING, 0, 0)).T
         if keys:
             blocks, branches = zip(*keys, strict=True)
             columns = {
@@ -141,7 +153,7 @@ class Residuals(BlockMeasurement):
             yield from step.gap_in(places, what, reason)
 
 
-def _parts(deferred: Deferred[_Pass]) -> list[tuple[tuple[tuple[str, str], ...], Tensor]]:
+def _parts(deferred: Deferred[_Pass]) -> list[tuple[Keys, Tensor]]:
     return [(tuple([one.key for one in passes]), rows) for passes, rows in deferred.results()]
 
 
@@ -165,11 +177,10 @@ def _change(x: Tensor, y: Tensor, real: Tensor | None, is_convolutional: bool) -
     return torch.cat([_largest(y, real, False)[:, None], summary], dim=1)
 
 
-def _overlap(g_y: Tensor, g_x: Tensor) -> Tensor:
-    return torch.stack([_dot(g_y.to(g_x.device), g_x), _dot(g_x, g_x)], dim=1)
+def _squares(stack: Tensor) -> Tensor:
+    return row_norms(stack.reshape(len(stack), -1)).square_()
 
 
-def _dot(first: Tensor, second: Tensor) -> Tensor:
-    rows = (stack.reshape(len(stack), -1).to(wide(stack.dtype)) for stack in (first, second))
-    products: Tensor = torch.linalg.vecdot(*rows)
-    return products
+def _products(g_y: Tensor, g_x: Tensor) -> Tensor:
+    y, x = (g.reshape(len(g), -1).to(g_x.device, wide(g.dtype)) for g in (g_y, g_x))
+    return torch.stack([_squares(y), torch.linalg.vecdot(y, x), _squares(x)], dim=1)

@@ -165,7 +165,12 @@ def _inner_products(now: dict[Indices, Tensor], earlier: dict[Indices, Tensor]) 
         now, earlier = _by_row(now), _by_row(earlier)
     for rows, a in now.items():
         if (b := earlier.get(rows)) is not None:
-            yield rows, torch.stack(list(map(torch.linalg.vecdot, (a, a, b), (b, a, b))), dim=1)
+            yield (
+                rows,
+                torch.stack(
+                    [torch.linalg.vecdot(a, b), row_norms(a) ** 2, row_norms(b) ** 2], dim=1
+                ),
+            )
 
 
 def _by_row(groups: dict[Indices, Tensor]) -> dict[Indices, Tensor]:

@@ -6,12 +6,11 @@ product of the norms. A vector that fits one row is kept exactly.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors
 
 from trl_lens.numerics.stacking import ShapeGroups, group_small, limits_on
 from trl_lens.numerics.tensors import wide
@@ -32,6 +31,8 @@ class JointSketch:
 
     def __init__(self, tensors: Sequence[Tensor], first_seed: int = 0) -> None:
         self._groups = list(enumerate(group_small(tensors, lambda _: None), first_seed))
+        self._addresses: list[int] = []
+        self._views: list[list[Tensor]] = []
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         """(groups, `WIDTH`), whose sum is the sketch.
@@ -39,10 +40,22 @@ class JointSketch:
         The groups are kept apart so that the caller can subtract before it adds, which loses less.
         """
         sketches = [
-            _sketch(_flatten_dense_tensors([tensors[index] for index in indices]), seed)
-            for seed, indices in self._groups
+            _sketch(torch.cat(views) if len(views) > 1 else views[0], seed)
+            for (seed, _), views in zip(self._groups, self._flat(tensors), strict=True)
         ] or [torch.zeros(WIDTH)]
         return torch.stack([sketch.to(sketches[0].device) for sketch in sketches])
+
+    def _flat(self, tensors: Sequence[Tensor]) -> Iterable[list[Tensor]]:
+        """Making views costs more than the sketch, so they are kept while the tensors stay put."""
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if addresses == self._addresses:
+            return self._views
+        flat = ([tensors[index].data.reshape(-1) for index in each] for _, each in self._groups)
+        if not all(tensor.is_contiguous() for tensor in tensors):
+            self._addresses, self._views = [], []
+            return flat
+        self._addresses, self._views = addresses, list(flat)
+        return self._views
 
 
 def sketch_all(tensors: Sequence[Tensor]) -> Tensor:

@@ -6,6 +6,7 @@ tensors. Stacks are bounded, and a large tensor is never copied into one.
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
+from itertools import groupby
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -55,6 +56,16 @@ def group_small(tensors: Sequence[Tensor], kind: Callable[[Tensor], Hashable]) -
         waiting.setdefault(key, []).append(index)
         sizes[key] = sizes.get(key, 0) + size
     yield from map(tuple, waiting.values())
+
+
+def runs_of_small(tensors: Sequence[Tensor]) -> list[Indices]:
+    """As `group_small`, but only neighbours are together, and the groups are in order."""
+    runs = (
+        list(run)
+        for group in group_small(tensors, lambda _: None)
+        for _, run in groupby(enumerate(group), key=lambda pair: pair[1] - pair[0])
+    )
+    return sorted(tuple(index for _, index in run) for run in runs)
 
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:

@@ -1,10 +1,14 @@
 """Diagnosis during training."""
 
+import math
+import time
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
 from trl_lens.diagnosis.doctor import Doctor
 from trl_lens.diagnosis.finding import Finding, Severity
+from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.outlook import Outlook
 from trl_lens.diagnosis.review import recall
 from trl_lens.recorder.dispatcher import SinkDispatcher
@@ -16,28 +20,36 @@ from trl_lens.sinks import console
 
 # The forecast is renewed each time that the run has grown by this share, and by this many steps.
 _GROWTH, _LEAST_STEPS = 0.05, 10
+# The rules run several times quicker for each further step while their code is in the CPU's caches.
+# So short steps wait for each other, except the first ones, in which set-up faults show.
+_SECONDS_BETWEEN_EXAMINATIONS = 2.0
+_MOST_WAITING_STEPS, _STEPS_EXAMINED_AT_ONCE = 50, 10
 
 
 class LiveDiagnosis:
-    """A sink that shows the doctor every frame, and writes what it finds to the other sinks."""
+    """A sink that shows the rules every frame, and writes what they find to the other sinks.
+
+    They judge each step in turn, so what they find does not depend on when they get to it.
+    """
 
     name = "findings"
 
     def __init__(self, dispatcher: SinkDispatcher, folder: Path, start: Start) -> None:
-        self.doctor = Doctor()
+        self._doctor = Doctor()
         with dispatcher.containing("baselines"):
             if start.resumed_from and (earlier := find_own_run(folder, start.run_id)):
-                self.doctor = recall(earlier, start.resumed_from)
-        self.critical: Finding | None = None
-        """The first critical finding."""
-        self.outlook: Outlook | None = None
-        """The newest."""
+                self._doctor = recall(earlier, start.resumed_from)
+        self._critical: Finding | None = None
+        self._outlook: Outlook | None = None
         self._dispatcher = dispatcher
-        self._forecast_at = dispatcher.step
+        self._forecast_at = self._first_step = dispatcher.step
+        self._steps: deque[list[Frame]] = deque([[]])
+        """The frames of each step that waits, and last those of the step in progress."""
+        self._examined_at = -math.inf
         dispatcher.add(self)
 
     def write(self, frames: Sequence[Frame]) -> None:
-        self.doctor.take(frames)
+        self._steps[-1] += frames
 
     def publish(self, step: int) -> None:
         """Nothing to do: findings go out as they are made."""
@@ -45,33 +57,63 @@ class LiveDiagnosis:
     def close(self) -> None:
         """Nothing to do: `conclude` comes earlier, while the other sinks are open."""
 
-    def recent_norms(self) -> list[float]:
-        """The whole gradient's, in the last steps that the doctor knows of."""
-        history = self.doctor.history
-        if not history.has(STEPS):
-            return []
-        return [float(norm) for norm in history.recent(STEPS).column("grad_norm")[:, 0]]
+    @property
+    def critical(self) -> Finding | None:
+        """The first critical finding."""
+        self.catch_up()
+        return self._critical
 
-    def examine(self) -> None:
-        with self._dispatcher.containing(self.name):
-            self._report(self.doctor.examine())
-            step = self.doctor.history.step
-            if step - self._forecast_at >= max(_LEAST_STEPS, _GROWTH * self._forecast_at):
-                self._forecast_at, self.outlook = step, self.doctor.outlook()
-                self._dispatcher.write([self.outlook.frame(step)])
+    @property
+    def outlook(self) -> Outlook | None:
+        """The newest."""
+        self.catch_up()
+        return self._outlook
+
+    @property
+    def history(self) -> History:
+        self.catch_up()
+        return self._doctor.history
+
+    def recent_norms(self) -> list[float]:
+        """The whole gradient's, in the last steps."""
+        if not self.history.has(STEPS):
+            return []
+        return [float(norm) for norm in self.history.recent(STEPS).column("grad_norm")[:, 0]]
+
+    def end_step(self) -> None:
+        self._steps.append([])
+        if (
+            self._dispatcher.step <= self._first_step + _STEPS_EXAMINED_AT_ONCE
+            or len(self._steps) > _MOST_WAITING_STEPS
+            or time.monotonic() - self._examined_at >= _SECONDS_BETWEEN_EXAMINATIONS
+        ):
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        self._examined_at = time.monotonic()
+        while len(self._steps) > 1:
+            with self._dispatcher.containing(self.name):
+                self._doctor.take(self._steps.popleft())
+                self._report(self._doctor.examine())
+                step = self._doctor.history.step
+                if step - self._forecast_at >= max(_LEAST_STEPS, _GROWTH * self._forecast_at):
+                    self._forecast_at, self._outlook = step, self._doctor.outlook()
+                    self._dispatcher.write([self._outlook.frame(step)])
 
     def conclude(self) -> None:
+        self.catch_up()
         with self._dispatcher.containing(self.name):
-            self._report(self.doctor.examine(closing=True))
-            diagnosis = self.doctor.diagnosis()
+            self._doctor.take(self._steps[0])
+            self._report(self._doctor.examine(closing=True))
+            diagnosis = self._doctor.diagnosis()
             if diagnosis.step and diagnosis.step != self._forecast_at:
                 self._dispatcher.write([diagnosis.outlook.frame(diagnosis.step)])
             if diagnosis.step:
                 console.summarise(diagnosis)
 
     def _report(self, findings: list[Finding]) -> None:
-        self._dispatcher.write(finding.frame() for finding in findings)
-        critical = (finding for finding in findings if finding.severity == Severity.CRITICAL)
-        self.critical = self.critical or next(critical, None)
         for finding in findings:
+            self._dispatcher.write([finding.frame()])
+            if finding.severity == Severity.CRITICAL:
+                self._critical = self._critical or finding
             console.announce(finding)

@@ -160,7 +160,7 @@ class Recorder:
                     self._has_complained = True
                     self.dispatcher.warn(*complaint)
             if self.diagnosis:
-                self.diagnosis.examine()
+                self.diagnosis.end_step()
 
     def reason_to_stop(self, own: str | None = None) -> str | None:
         """The first critical finding, or else any rank's `own` reason. Every rank must ask."""
@@ -185,6 +185,7 @@ class Recorder:
         """Every rank must call this. A run that goes on from here has lost nothing."""
         with self._working():
             self._collect("a checkpoint", None)
+            self._catch_up()
             self.event("checkpoint", str(folder))
             if self.dispatcher.speaks and folder.is_dir():
                 with self._time.spending(Job.FIXED):
@@ -238,6 +239,7 @@ class Recorder:
         has_news = overdue or schedule.get(SURFACE.name) is Job.SURFACE
         if plots or (has_news and self._time.allows(Job.PUBLISHING)):
             self._published_at = step.number
+            self._catch_up()
             with self._time.spending(Job.PUBLISHING):
                 self.dispatcher.publish()
 
@@ -247,6 +249,10 @@ class Recorder:
             with self.dispatcher.containing("ranks", self._ranks.close):
                 return self._collector.collect(topic, schedule)
         return []
+
+    def _catch_up(self) -> None:
+        if self.diagnosis:
+            self.diagnosis.catch_up()
 
     def _follow_unfreezing(self, step: Step) -> None:
         if self._setup.unreadable_weights or self._layout.is_pipeline:

@@ -22,7 +22,14 @@ from trl_lens.schema.tables import STEPS
 from trl_lens.training.step import Step
 
 # The order in which they claim memory for copies of the weights, and in which they run.
-PROBES: tuple[type[Probe], ...] = (EagerPass, Accumulation, Objectives, LearningRateProbe, Surfaces, Curvature)
+PROBES: tuple[type[Probe], ...] = (
+    EagerPass,
+    Accumulation,
+    Objectives,
+    LearningRateProbe,
+    Surfaces,
+    Curvature,
+)
 
 Schedule = dict[str, Job]
 """The probes that run in a step, by name."""

@@ -48,6 +48,7 @@ class Table:
         self.name = name
         self.plots = plots
         self.columns = columns
+        self._is_label = {name: kind.is_label for name, kind in columns.items()}
 
     def __repr__(self) -> str:
         return f"Table({self.name!r})"
@@ -58,10 +59,10 @@ class Table:
         A column is one entry for all rows, or an entry a row. One that is left out or `None` has
         no value. A tuple of strings is kept as it is, so that long lists of names cost nothing.
         """
-        rows = max((len(c) for c in columns.values() if _is_list(c)), default=1)  # type: ignore[arg-type]
+        rows = max([len(c) for c in columns.values() if _is_list(c)], default=1)  # type: ignore[arg-type]
         labels, values = {}, {}
         for name, column in columns.items():
-            if self.columns[name].is_label:
+            if self._is_label[name]:
                 labels[name] = _labels(column, rows)
             else:
                 values[name] = _values(column, rows)
@@ -69,7 +70,7 @@ class Table:
 
 
 def _is_list(column: Column) -> bool:
-    return isinstance(column, list | tuple | range) or bool(getattr(column, "ndim", 0))
+    return isinstance(column, (list, tuple, range)) or getattr(column, "ndim", 0) > 0
 
 
 def _labels(column: Column, rows: int) -> tuple[str, ...]:
@@ -84,8 +85,7 @@ def _labels(column: Column, rows: int) -> tuple[str, ...]:
 
 
 def _values(column: Column, rows: int) -> Floats:
-    array = np.asarray(MISSING if column is None else column)
-    dtype = np.float32 if array.dtype == np.float32 else np.float64
-    values = np.empty((1, rows), dtype=dtype)
-    values[0] = array
+    is_narrow = getattr(column, "dtype", None) == np.float32
+    values = np.empty((1, rows), np.float32 if is_narrow else np.float64)
+    values[0] = MISSING if column is None else column
     return values

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors
 
 from trl_lens.anatomy.anatomy import Anatomy
-from trl_lens.numerics.stacking import Indices, ShapeGroups, norms
+from trl_lens.numerics.stacking import Indices, ShapeGroups, norms, runs_of_small
 from trl_lens.numerics.tensors import wide
 from trl_lens.ranks.layout import RankLayout
 from trl_lens.ranks.shards import fsdp_modules, local, shape_of
@@ -74,6 +75,7 @@ class Weights:
         self.is_whole = not (self.is_sharded or layout.is_pipeline)
         self._is_plain = not self._storage.opaque and all(local(p) is p for p in self.parameters)
         self._groups = ShapeGroups(self.values())
+        self._runs = runs_of_small(self.values())
         self._rows_of = lru_cache(len(self.rows) + _SPARE_KEYS)(
             lambda indices: tuple(self.rows[index] for index in indices)
         )
@@ -151,9 +153,13 @@ class Weights:
     ) -> Tensor:
         """Without `wait`, the copy is whole only once the host has next waited for the device."""
         flat = self.empty() if into is None else into
-        with torch.no_grad():
-            for piece, tensor in zip(self.split(flat), direction, strict=True):
-                piece.copy_(tensor, non_blocking=not wait)
+        start = 0
+        for run in self._runs:
+            members = [direction[index] for index in run]
+            with torch.no_grad():
+                piece = _flatten_dense_tensors(members)
+                flat[start : start + len(piece)].copy_(piece, non_blocking=not wait)
+            start += len(piece)
         return flat
 
     def describe(self, step: int) -> Frame:

@@ -71,7 +71,7 @@ class _TrialMonitor(TrainingMonitor):
         if outlook is None or outlook.metric != self._goal.forecast_metric:
             return None
         if state.global_step >= state.max_steps:
-            values = diagnosis.doctor.history.curves[outlook.metric].points().values
+            values = diagnosis.history.curves[outlook.metric].points().values
             self.level = float(values[-math.ceil(_SHARE_AVERAGED * len(values)) :].mean())
             return None
         hope = outlook.low if sign > 0 else outlook.high

@@ -34,8 +34,15 @@ def judge(history: History) -> Finding | None:
         fix = "The loss is divided twice. Set loss_is_scaled_for_ga = True on the trainer."
     else:
         return None
-    evidence = (
-        f"The step's loss is {loss:.4g} and its micro-batches' own average {own.mean():.4g}, with "
-        f"gradient_accumulation_steps={count}."
+    evidence = f"The step's loss is {loss:.4g} and its micro-batches' own average {own.mean():.4g}"
+    if "trainer" in history.settings:
+        evidence += f", with gradient_accumulation_steps={count}."
+        return Finding(Severity.WARNING, step, message, evidence, fix)
+    # Of a loop of one's own, only what it passes to the lens is known.
+    message = f"The losses of a step's {count} micro-batches do not add up to their mean."
+    evidence += "."
+    fix = (
+        f"Divide each by {count} once, before backward, and pass that to after_backward. If you "
+        "do, training is right: have replay return the loss from before that division."
     )
     return Finding(Severity.WARNING, step, message, evidence, fix)

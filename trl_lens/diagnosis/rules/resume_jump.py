@@ -43,5 +43,8 @@ def judge(history: History) -> Finding | None:
         f"The run resumed with a fresh {' and '.join(lost)}.",
         f"After {step} steps, {counts}." + rates * math.isfinite(found["lr_before"]),
         "Resume from a checkpoint that has both optimizer.pt and scheduler.pt. "
-        "With save_only_model=True, neither is written.",
+        "With save_only_model=True, neither is written."
+        if "trainer" in history.settings
+        else "Save optimizer.state_dict() with the weights, and call optimizer.load_state_dict "
+        "before you make the Lens.",
     )
