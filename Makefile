@@ -1,23 +1,30 @@
 # Every target sets up what it needs, inside this folder, apart from the browser.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip --quiet
+INSTALL := $(BIN)/python -m pip --quiet install --no-compile
+WORKERS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc -I. trl_lens/schema/lens.proto
 
-.PHONY: demo test test-oldest check bundle proto browser
+# Compiling only the modules that are imported saves minutes, provided that they are kept.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-integration test-oldest check bundle proto browser
 
 demo: .venv/.installed
 	$(BIN)/trl-lens demo $(ARGS)
 
-test: .venv/.developing frontend/node_modules browser
+test: .venv/.developing frontend/node_modules
 	npm --prefix frontend test
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m 'not integration' $(ARGS)
+
+test-integration: .venv/engines frontend/node_modules browser
+	$(BIN)/pytest $(WORKERS) -m integration $(ARGS)
 
 test-oldest: frontend/node_modules browser
 	$(PYTHON) -m venv .venv/oldest
 	.venv/oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[all]' \
 		hypothesis pillow playwright pytest pytest-xdist
-	.venv/oldest/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	.venv/oldest/bin/pytest $(WORKERS) $(ARGS)
 
 check: .venv/.developing frontend/node_modules
 	$(BIN)/ruff check .
@@ -43,16 +50,19 @@ browser: .venv/.developing
 
 .venv/.installed: pyproject.toml constraints.txt $(wildcard trl_lens/startup/*.p*)
 	$(PYTHON) -m venv .venv
-	$(PIP) install --upgrade 'pip>=25.1'
-	$(PIP) install --constraint constraints.txt --editable '.[all]'
+	$(INSTALL) --upgrade 'pip>=25.1'
+	$(INSTALL) --constraint constraints.txt --editable '.[all]'
 	touch $@
 
 # This protoc's output runs on every protobuf from 4 on. It wants an old runtime, so it lives apart.
-# So do the engines: transformers behaves differently once it can import them.
 .venv/.developing: .venv/.installed
-	$(PIP) install --constraint constraints.txt --group dev
-	$(PIP) install --upgrade --no-deps --target .venv/protoc grpcio-tools==1.62.3
-	$(PIP) install --upgrade --no-deps --target .venv/engines --constraint constraints.txt --group engines
+	$(INSTALL) --constraint constraints.txt --group dev
+	$(INSTALL) --upgrade --no-deps --target .venv/protoc grpcio-tools==1.62.3
+	touch $@
+
+# Apart too: transformers behaves differently once it can import them.
+.venv/engines: .venv/.developing
+	$(INSTALL) --upgrade --no-deps --target $@ --constraint constraints.txt --group engines
 	touch $@
 
 frontend/node_modules: frontend/package-lock.json

@@ -28,7 +28,7 @@ def counted(work: Callable[[], object]) -> Counter[str]:
 
 class _Operations(TorchDispatchMode):
     def __init__(self, counts: Counter[str]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._counts = counts
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,5 +49,7 @@ class _Transfers(TorchFunctionMode):
         if isinstance(first := args[0] if args else None, Tensor) and (
             to_host or name == "copy_" or name in _READS
         ):
-            self._counts.update(bytes=first.nbytes, waits=not kwargs.get("non_blocking"), copies=name == "copy_")
+            self._counts.update(
+                bytes=first.nbytes, waits=not kwargs.get("non_blocking"), copies=name == "copy_"
+            )
         return func(*args, **kwargs)

@@ -12,17 +12,14 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import psutil
 import torch
 import transformers
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 import trl_lens
 from benchmarks.counts import counted
@@ -33,7 +30,11 @@ LONG_RUN = (2_000, 10_000, 30_000, 100_000)
 
 
 def training(
-    folder: Path, blocks: int, heads: int, steps: int, call: Callable[[Callable[[], None]], object] = operator.call
+    folder: Path,
+    blocks: int,
+    heads: int,
+    steps: int,
+    call: Callable[[Callable[[], None]], object] = operator.call,
 ) -> Iterator[int]:
     """Train a very narrow Llama, and yield after each step. `call` makes the lens's calls."""
     torch.manual_seed(0)

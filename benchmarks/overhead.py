@@ -1,7 +1,7 @@
 """What routine recording adds to a step, beside wandb.watch and TensorBoard's histograms.
 
     python -m benchmarks.overhead DATA.jsonl
-    python -m benchmarks.overhead DATA.jsonl --model Llama-narrow --methods lora --rows 2 --length 32
+    python -m benchmarks.overhead DATA.jsonl --model Llama-narrow --rows 2 --length 32
     TEST_DEVICE=cuda python -m benchmarks.overhead DATA.jsonl --model Llama-1B --dtype bfloat16
 
 One monitor at a time trains its own copy of the model, and takes turns with a bare copy on the same
@@ -31,7 +31,7 @@ from torch.utils.tensorboard import SummaryWriter
 import trl_lens
 from benchmarks.counts import counted
 from benchmarks.device import DEVICE, ON_CPU
-from benchmarks.pretrained import RANDOM_MODELS, METHODS, MODELS, Batch, batches, load, loss_of
+from benchmarks.pretrained import METHODS, MODELS, RANDOM_MODELS, Batch, batches, load, loss_of
 from trl_lens.schema.frames import Floats
 
 CYCLE, STEPS_AHEAD = 10, 160
@@ -187,7 +187,14 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=128)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    own = ["trl-lens", "By its own count", "Its peak memory", "Operations", "Waits", "Bytes to the host"]
+    own = [
+        "trl-lens",
+        "By its own count",
+        "Its peak memory",
+        "Operations",
+        "Waits",
+        "Bytes to the host",
+    ]
     columns = ["Method", "A bare step", *own, *arguments.beside]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for method in arguments.methods:

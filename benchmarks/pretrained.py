@@ -46,7 +46,11 @@ def load(
         model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=dtype)
     model.to(device).config.use_cache = False
     if method == "lora":
-        adapter = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=name == "distilgpt2", target_modules="all-linear" if name == NARROW else None)
+        adapter = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            fan_in_fan_out=name == "distilgpt2",
+            target_modules="all-linear" if name == NARROW else None,
+        )
         model = peft.get_peft_model(model, adapter)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     rate = 1e-3 if method == "lora" else 5e-5

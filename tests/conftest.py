@@ -1,9 +1,12 @@
+import functools
+import gc
 import os
 from unittest import mock
 
 import hypothesis
 import pytest
 
+from tests.support.detail import detail
 from tests.support.oldest import reason_to_skip
 
 # Set before any host is imported. Nothing that a test does may leave this machine.
@@ -20,6 +23,9 @@ os.environ.update(
 )
 
 ON_ACCELERATOR = os.environ.get("TEST_DEVICE", "cpu") != "cpu"
+
+# They go first, so that no worker is left alone with one at the end.
+SLOWEST_FILES = ("test_rules", "test_layouts", "test_changes_nothing", "test_examples", "test_live")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -41,7 +47,23 @@ def pytest_configure():
         torch.backends.cudnn.allow_tf32 = False
 
 
+def pytest_collection_finish():
+    """Each Trainer collects garbage, and Accelerate reads PEFT's metadata at every pass."""
+    from accelerate.utils import imports
+
+    imports._is_package_available = functools.cache(imports._is_package_available)
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Around the test's fixtures too, whatever their scope."""
+    with detail(in_full={part for mark in item.iter_markers("in_full") for part in mark.args}):
+        return (yield)
+
+
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOWEST_FILES)
     for item in items:
         if reason := reason_to_skip(item.nodeid):
             item.add_marker(pytest.mark.skip(reason))

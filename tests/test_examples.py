@@ -50,6 +50,7 @@ def test_ppo_shows_both_terms_and_a_surface(run_example):
     assert run.table("blocks")["block"][0] == "policy.transformer.h.0"
 
 
+@pytest.mark.in_full("surfaces")
 def test_skip_connections_even_out_the_gradient_and_the_surface(run_example):
     runs = run_example("skip_connections", "--steps", "15")
     spread, roughness = {}, {}

@@ -11,6 +11,8 @@ from benchmarks.stage import lens_frame
 from tests.support.showcase import MARKUP
 from tests.support.tab import Tab, colourful_share
 
+pytestmark = pytest.mark.integration
+
 
 def test_zoom_and_cursor_are_shared_and_survive_a_reload(open_tab):
     tab = open_tab(run="long", view="gradients")

@@ -1,5 +1,6 @@
 """The other ways to start TensorBoard, and the report."""
 
+import pytest
 from playwright.sync_api import expect
 from typer.testing import CliRunner
 
@@ -8,6 +9,8 @@ from benchmarks.stage import tensorboard
 from tests.support.showcase import MARKUP
 from tests.support.tab import Tab, colourful_share
 from trl_lens.cli import app
+
+pytestmark = [pytest.mark.integration, pytest.mark.in_full("report")]
 
 
 def test_the_python_loader_under_a_prefix_with_named_folders(open_tab, logdir):

@@ -17,6 +17,8 @@ from tests.support.oldest import IS_OLDEST
 from tests.support.showcase import surface_frames
 from tests.support.trainers import tiny_trainer
 
+pytestmark = pytest.mark.integration
+
 CAMERA = "plot => plot._fullLayout.scene._scene.getCamera().eye"
 LINE = "data.find((trace) => trace.meta.role === 'line')"
 

@@ -1,6 +1,7 @@
 """What the tab shows."""
 
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from benchmarks.stage import chromium, tensorboard
@@ -8,6 +9,8 @@ from tests.support.showcase import MARKUP, SPIKE_STEP, USUAL_CHARTS, USUAL_PAGES
 from tests.support.tab import colourful_share, pixels
 from trl_lens.views.charts import CHARTS
 from trl_lens.views.charts.sweep import SWEEP_PAGE
+
+pytestmark = pytest.mark.integration
 
 
 def charts_drawn(tab, pages):

@@ -18,6 +18,8 @@ from tests.support.models import tiny_model, tokenizer
 from tests.support.recording import failures, only_run
 from tests.support.trainers import SUMS
 
+pytestmark = pytest.mark.integration
+
 ROOT = Path(__file__).parents[2]
 PACKAGE = ("pyproject.toml", "README.md", ".gitignore", "trl_lens", "tb_plugin")
 

@@ -12,6 +12,8 @@ from tests.support.models import tiny_model, tokenizer
 from tests.support.recording import flat_weights, only_run
 from tests.support.trainers import SUMS, tiny_trainer
 
+pytestmark = pytest.mark.in_full("surfaces")
+
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 6, "learning_rate": 3e-3}
 
 

@@ -56,10 +56,25 @@ def test_a_fault_gives_one_finding_at_its_place(fault, tmp_path):
         ]
 
 
+@pytest.fixture(scope="module")
+def healthy_twin(tmp_path_factory):
+    """Its diagnosis. Many faults share one twin, which is trained once."""
+    diagnoses = {}
+
+    def of(fault):
+        resumes = fault.rule == "resume-jump"
+        key = repr((fault.onset, fault.options, fault.needs_experts, resumes))
+        if key not in diagnoses:
+            run = workload_of(fault, tmp_path_factory.mktemp("twin"))
+            run.train(first_start(run) if resumes else None)
+            diagnoses[key] = reviewed(run.folder)
+        return diagnoses[key]
+
+    return of
+
+
 @pytest.mark.parametrize("fault", ONE_OF_EACH_RULE.values(), ids=ONE_OF_EACH_RULE)
-def test_its_healthy_twin_is_checked_and_gives_none(fault, tmp_path):
-    run = workload_of(fault, tmp_path)
-    run.train(first_start(run) if fault.rule == "resume-jump" else None)
-    diagnosis = reviewed(tmp_path)
+def test_its_healthy_twin_is_checked_and_gives_none(fault, healthy_twin):
+    diagnosis = healthy_twin(fault)
     assert alarms(diagnosis) == []
     assert fault.rule not in diagnosis.not_checked

@@ -33,7 +33,9 @@ def test_a_plan_and_batching_give_what_tracing_each_block_alone_does(family, tmp
     def recorded(folder):
         model, batches = tiny_model(family), [tiny_batch(family, seed) for seed in range(2)]
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        return train(model, optimizer, lambda b: model(**b).loss, batches, folder=folder, **EVERY_STEP)
+        return train(
+            model, optimizer, lambda b: model(**b).loss, batches, folder=folder, **EVERY_STEP
+        )
 
     planned = []
 
@@ -93,7 +95,9 @@ CAPTURES = {
     "save": lambda model, _: len(saved(model)),
     "pickle": lambda model, _: b"trl_lens" in pickle.dumps(model),
     "copy": lambda model, _: [len(m._forward_hooks) for m in copy.deepcopy(model).modules()],
-    "trace": lambda model, x: [node.kind() for node in torch.jit.trace(model, x).inlined_graph.nodes()],
+    "trace": lambda model, x: [
+        node.kind() for node in torch.jit.trace(model, x).inlined_graph.nodes()
+    ],
     "script": lambda model, x: torch.jit.script(model)(x).tolist(),
     "fx": lambda model, _: torch.fx.symbolic_trace(model).code,
     "export": lambda model, x: [n.target for n in torch.export.export(model, (x,)).graph.nodes],
@@ -122,7 +126,12 @@ def test_two_lenses_share_a_class_and_leave_it_and_torch_as_they_were(tmp_path):
     models, batch = [tiny_model("llama", seed) for seed in (0, 1)], tiny_batch("llama")
     kernel = nn.functional.scaled_dot_product_attention
     first, second = (
-        trl_lens.Lens(model, torch.optim.SGD(model.parameters()), save_path=tmp_path / str(index), **EVERY_STEP)
+        trl_lens.Lens(
+            model,
+            torch.optim.SGD(model.parameters()),
+            save_path=tmp_path / str(index),
+            **EVERY_STEP,
+        )
         for index, model in enumerate(models)
     )
     with first, second:
@@ -144,7 +153,11 @@ def test_a_loss_that_is_compiled_as_a_function_is_unchanged(tmp_path):
         model = residual_stack()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         loss_of = torch.compile(partial(error, model), backend="eager", fullgraph=True)
-        with trl_lens.Lens(model, optimizer, save_path=folder, sample_every=3, enable_3d=False) if folder else nullcontext() as lens:
+        with (
+            trl_lens.Lens(model, optimizer, save_path=folder, sample_every=3, enable_3d=False)
+            if folder
+            else nullcontext() as lens
+        ):
             for seed in range(4):
                 (loss := loss_of(regression_batch(seed))).backward()
                 if lens:

@@ -19,7 +19,7 @@ def assert_measurements_agree(run, alone):
 
 
 def assert_landscapes_agree(run, alone):
-    # The plane comes from folds, whose signs differ with the sharding.
+    # The plane comes from count sketches, whose signs differ with the sharding.
     assert_tables_agree(run, alone, "path", atol=0.02)
     on_path = "plane == 'path'"
     assert_tables_agree(run, alone, "surface", ["step", "x", "y", "loss"], 0.02, 0.02, on_path)

@@ -1,9 +1,13 @@
 """FSDP2 over tensor parallelism, in four processes."""
 
+import pytest
+
 from tests.ranks.agreement import assert_landscapes_agree, assert_measurements_agree
 from tests.support.layouts import are_identical, model_of, run_job, saved_model
 from tests.support.ranks import launch
 from tests.support.recording import only_run
+
+pytestmark = pytest.mark.in_full("curvature")
 
 
 def jobs(folder, rank):

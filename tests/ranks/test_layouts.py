@@ -27,6 +27,8 @@ from trl_lens.probes.replay import ReplayContext
 from trl_lens.ranks.shards import local
 from trl_lens.recorder import steering
 
+pytestmark = pytest.mark.in_full("curvature")
+
 LAYOUTS = {"ddp": {"ddp": True}, "fsdp": {"fsdp_size": 2}, "tp": {"tp_size": 2}}
 # On a CPU, Accelerate refuses a Trainer with tensor parallelism.
 TRAINERS = [("sft", "ddp"), ("dpo", "ddp"), ("sft", "fsdp")]

@@ -22,6 +22,8 @@ from tests.support.ranks import engines_environment, launch
 from tests.support.recording import failures, only_run, reasons
 from tests.support.trainers import tiny_trainer
 
+pytestmark = pytest.mark.integration
+
 STAGES = (2, 3)
 
 

@@ -123,6 +123,22 @@ def test_names_are_folders_and_slices_are_of_steps(tmp_path):
         run.table("gradient")
 
 
+@pytest.mark.parametrize("name", ["a::b", "data:a", "file:a", "a*", "a#b?c", "a%20b", "~a"])
+def test_a_folders_name_means_nothing(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_steps(tmp_path / name / "lens", [1, 2])
+    with SummaryWriter(tmp_path / "plain") as writer:
+        for step in range(1, 4):
+            writer.add_scalar("train/loss", 1 / step, step)
+    (tmp_path / "plain").rename(tmp_path / name / "plain")
+    for path in (name, tmp_path / name):
+        assert steps_in(path) == [1, 2]
+        (diagnosis,) = json.loads(
+            run_command("diagnose", f"{path}/plain", "--json").stdout
+        ).values()
+        assert diagnosis["step"] == 3
+
+
 def test_a_file_that_is_still_being_written_is_read_as_it_grows(tmp_path):
     path = write_steps(tmp_path, [1, 2, 3])
     whole, logdir, counts = path.read_bytes(), Logdir(tmp_path), []

@@ -41,13 +41,15 @@ def test_only_routine_work_overruns_a_budget(share, routine, told, monkeypatch):
     monkeypatch.setattr(budgets, "perf_counter", lambda: next(clock))
     budget = TimeBudget(share)
     with budget.spending(Job.UNPACED):
-        budget.count_step(1.0, 50 + routine)
+        pass
+    budget.count_step(1.0, 50 + routine)
     assert budget.overrun() == ""
     for _ in range(199):
         budget.count_step(1.0, routine)
     assert (f"adds {told}" in budget.overrun()) == bool(told)
 
 
+@pytest.mark.in_full("surfaces", "curvature")
 @pytest.mark.parametrize(("probe_rows", "budget", "steps"), [(1, 0.4, 60), (256, 1, 240)])
 def test_the_pace_follows_the_probe_batch_from_the_start(
     probe_rows, budget, steps, tmp_path, monkeypatch

@@ -76,6 +76,7 @@ def train_quantised(folder):
         assert set(run.table("residuals")["branch"]) == {"block", "attention", "mlp"}
 
 
+@pytest.mark.integration
 def test_lora_on_a_quantised_base(tmp_path):
     with calling(train_quantised, tmp_path, env=os.environ | engines_environment()) as process:
         finish(process)

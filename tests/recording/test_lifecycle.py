@@ -33,7 +33,6 @@ OPTIONS = [
     ("trainer", {"bf16_full_eval": True, **EVALUATING}),
     ("trainer", {"neftune_noise_alpha": 5}),
     ("trainer", {"torch_empty_cache_steps": 1}),
-    ("trainer", {"debug": "underflow_overflow"}),
     ("trainer", {"auto_find_batch_size": True}),
     ("seq2seq", {"predict_with_generate": True, "generation_max_length": 3, **EVALUATING}),
     ("sft", {"packing": True, "packing_strategy": "wrapped", "max_length": 16}),
@@ -68,11 +67,23 @@ def assert_whole(trainer, folder):
     return run
 
 
-@pytest.mark.parametrize(("kind", "options"), OPTIONS, ids=lambda each: "-".join(each) if isinstance(each, dict) else each)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    OPTIONS,
+    ids=lambda each: "-".join(each) if isinstance(each, dict) else each,
+)
 def test_an_option_leaves_the_run_whole(kind, options, tmp_path):
     if unknown := options.keys() - {field.name for field in dataclasses.fields(KINDS[kind][1])}:
         pytest.skip(f"This release has no {unknown}.")
     trainer = tiny_trainer(kind, tmp_path, callbacks=[monitor_in(tmp_path)], **options)
+    trainer.train()
+    assert_whole(trainer, tmp_path)
+
+
+def test_the_debug_hooks_leave_the_run_whole(tmp_path):
+    """They fail on a boolean mask by themselves, so the model is one without."""
+    options = {"family": "vit", "debug": "underflow_overflow"}
+    trainer = tiny_trainer("trainer", tmp_path, callbacks=[monitor_in(tmp_path)], **options)
     trainer.train()
     assert_whole(trainer, tmp_path)
 
@@ -91,7 +102,9 @@ class On(tf.TrainerCallback):
 
 
 ACTIONS = {
-    "evaluating on the training set": lambda t, _: t.evaluate(t.train_dataset, metric_key_prefix="train"),
+    "evaluating on the training set": lambda t, _: t.evaluate(
+        t.train_dataset, metric_key_prefix="train"
+    ),
     "predicting": lambda t, _: t.predict(t.train_dataset, metric_key_prefix="train"),
     "logging": lambda t, _: t.log({"train_runtime": 1.0, "train_loss": 2.0}),
     "saving": lambda t, _: t.save_model(),
@@ -156,7 +169,9 @@ def short_of_memory(rows, since_step):
 @pytest.mark.parametrize("since_step", [1, 3])
 def test_the_retries_of_auto_find_batch_size_are_one_run(since_step, tmp_path):
     base, callbacks = short_of_memory(2, since_step), [monitor_in(tmp_path)]
-    trainer = tiny_trainer("trainer", tmp_path, base=base, callbacks=callbacks, auto_find_batch_size=True)
+    trainer = tiny_trainer(
+        "trainer", tmp_path, base=base, callbacks=callbacks, auto_find_batch_size=True
+    )
     trainer.train()
     run = assert_whole(trainer, tmp_path)
     assert alarms(reviewed(tmp_path / "run")) == []
@@ -166,7 +181,9 @@ def test_the_retries_of_auto_find_batch_size_are_one_run(since_step, tmp_path):
 
 def test_when_no_batch_size_fits_the_run_has_failed(tmp_path):
     base, callbacks = short_of_memory(0, 1), [monitor_in(tmp_path)]
-    trainer = tiny_trainer("trainer", tmp_path, base=base, callbacks=callbacks, auto_find_batch_size=True)
+    trainer = tiny_trainer(
+        "trainer", tmp_path, base=base, callbacks=callbacks, auto_find_batch_size=True
+    )
     with pytest.raises(RuntimeError, match="reached zero"):
         trainer.train()
     (finding,) = alarms(reviewed(tmp_path / "run"))

@@ -15,7 +15,7 @@ import trl_lens
 from benchmarks.device import DEVICE, ON_CPU
 from tests.support.diagnosing import alarms, reviewed
 from tests.support.layouts import assert_tables_agree
-from tests.support.models import regression_batch, residual_stack, tiny_batch, tiny_model
+from tests.support.models import regression_batch, residual_stack, tiny_model
 from tests.support.recording import failures, fingerprint, only_run, reasons, train
 from tests.support.trainers import tiny_trainer
 
@@ -90,7 +90,9 @@ def test_a_spike_is_traced_to_its_micro_batch_at_the_scale_that_it_was_trained_a
         steps[12][1] = (steps[12][1][0], steps[12][1][1] * 1e3)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
         folder = tmp_path / str(sample_every)
-        return accumulate(model, optimizer, partial(error, model), steps, folder, sample_every=sample_every)
+        return accumulate(
+            model, optimizer, partial(error, model), steps, folder, sample_every=sample_every
+        )
 
     replayed, sampled = run(10), run(13)
     (incident,) = replayed.table("incidents").itertuples()
@@ -134,7 +136,9 @@ def test_an_update_after_accumulating_is_told_and_loses_no_step(tmp_path, caplog
 
 def test_logged_metrics_land_on_the_last_finished_step(tmp_path, caplog):
     model = residual_stack()
-    with trl_lens.Lens(model, torch.optim.SGD(model.parameters()), save_path=tmp_path, **QUICK) as lens:
+    with trl_lens.Lens(
+        model, torch.optim.SGD(model.parameters()), save_path=tmp_path, **QUICK
+    ) as lens:
         lens.log({"eval/loss": 3})
         for _ in range(2):
             (loss := error(model, regression_batch())).backward()
@@ -192,7 +196,9 @@ def test_first_step_goes_on_with_the_newest_run_in_the_folder(tmp_path):
 def test_a_wrong_first_step_is_refused(first_step, tmp_path):
     model = residual_stack()
     with pytest.raises(ValueError, match="first_step"):
-        trl_lens.Lens(model, torch.optim.SGD(model.parameters()), first_step=first_step, save_path=tmp_path)
+        trl_lens.Lens(
+            model, torch.optim.SGD(model.parameters()), first_step=first_step, save_path=tmp_path
+        )
     assert list(tmp_path.iterdir()) == []
 
 
@@ -253,7 +259,9 @@ def test_lazy_modules_are_recorded_from_their_first_step(tmp_path, caplog):
             model(regression_batch()[0])
         optimizer = torch.optim.Adam(model.parameters())
         batches = [regression_batch(seed) for seed in range(4)]
-        return train(model, optimizer, partial(error, model), batches, folder=folder, sample_every=2)
+        return train(
+            model, optimizer, partial(error, model), batches, folder=folder, sample_every=2
+        )
 
     run, expected = trained(tmp_path / "lazy", False), trained(tmp_path / "ready", True)
     for name in ("steps", "gradients", "updates", "residuals", "path", "blocks"):
@@ -270,5 +278,13 @@ def test_a_module_that_is_added_joins_in_at_the_next_sampled_step(tmp_path):
             model[4] = nn.Linear(8, 1).to(DEVICE)
 
     optimizer, batches = torch.optim.SGD(model.parameters()), [regression_batch()] * 3
-    run = train(model, optimizer, partial(error, model), batches, folder=tmp_path, each_step=add_head, **QUICK)
+    run = train(
+        model,
+        optimizer,
+        partial(error, model),
+        batches,
+        folder=tmp_path,
+        each_step=add_head,
+        **QUICK,
+    )
     assert run.table("gradients").query("parameter == '4.weight'")["grad_norm"].notna().all()

@@ -33,9 +33,19 @@ SECRET = "s3cr3t"
         ("hub_token", SECRET, True, HIDDEN),
         ("notes", SECRET, False, HIDDEN),
         ("db_password", 123456, False, HIDDEN),
-        ("url", f"https://me:p@{SECRET}@example.com/a?sig={SECRET}", True, f"https://example.com/a?{HIDDEN}"),
+        (
+            "url",
+            f"https://me:p@{SECRET}@example.com/a?sig={SECRET}",
+            True,
+            f"https://example.com/a?{HIDDEN}",
+        ),
         ("run_name", f"try hf_{'a' * 34}", True, f"try {HIDDEN}"),
-        ("kwargs", {"token": True, "dtype": torch.bfloat16}, True, {"token": True, "dtype": torch.bfloat16}),
+        (
+            "kwargs",
+            {"token": True, "dtype": torch.bfloat16},
+            True,
+            {"token": True, "dtype": torch.bfloat16},
+        ),
         ("kwargs", {"a": [{"b": SECRET, "n": 2}]}, True, {"a": [{"b": HIDDEN, "n": 2}]}),
         ("kwargs", {"attn_implementation": "sdpa"}, True, {"attn_implementation": "sdpa"}),
         ("kwargs", {"client": ValueError(SECRET)}, True, {"client": "<ValueError>"}),
@@ -63,7 +73,9 @@ def test_no_credential_reaches_the_events_or_the_report(tmp_path, monkeypatch):
     trainer.args.run_name = f"s3://id:{SECRET}@bucket/run"
     with pytest.raises(ConnectionError):
         trainer.train()
-    (archive,) = re.findall(rb'id="archive"[^>]*>([^<]*)', (tmp_path / "run/report.html").read_bytes())
+    (archive,) = re.findall(
+        rb'id="archive"[^>]*>([^<]*)', (tmp_path / "run/report.html").read_bytes()
+    )
     (events,) = (tmp_path / "run/trl_lens").iterdir()
     for stored in (events.read_bytes(), gzip.decompress(base64.b64decode(archive))):
         assert SECRET.encode() not in stored
@@ -104,13 +116,17 @@ def test_a_push_leaves_the_lenss_files_behind(place, uploaded, tmp_path):
     monitor = trl_lens.TrainingMonitor(save_path=folder, keep_text=True, time_budget=0)
     monitor._closing_probes = False
     pushing = {"push_to_hub": True, "hub_strategy": "all_checkpoints", "report_to": ["tensorboard"]}
-    trainer = tiny_trainer("trainer", tmp_path, callbacks=[monitor], save_strategy="steps", save_steps=2, **pushing)
+    trainer = tiny_trainer(
+        "trainer", tmp_path, callbacks=[monitor], save_strategy="steps", save_steps=2, **pushing
+    )
     (tmp_path / "output/mine").mkdir(parents=True)
     (tmp_path / "output/mine/report.html").touch()
     trainer.train()
     trainer.push_to_hub()
     written = {path.name for path in (tmp_path / "output").rglob("*")}
     assert {"trl_lens", "trl_lens.path", "report.html"} <= written
-    assert [path for path in uploaded if "trl_lens" in path or "report" in path] == ["mine/report.html"]
+    assert [path for path in uploaded if "trl_lens" in path or "report" in path] == [
+        "mine/report.html"
+    ]
     assert {"model.safetensors", "checkpoint-2/optimizer.pt"} <= uploaded
     assert any("tfevents" in path for path in uploaded)

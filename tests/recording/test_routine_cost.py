@@ -54,13 +54,15 @@ def test_a_trainers_step_waits_once_more_than_it_did(kind, family, tmp_path):
 
 
 def operations_added(blocks, folder):
-    """To the third step, which is not sampled, and to the fourth, which is."""
+    """To the third step, which is not sampled, and to the fifth, which is."""
     counts = []
     for watched in (False, True):
         adapter = peft.LoraConfig(r=2, target_modules="all-linear")
         model = peft.get_peft_model(tiny_model("llama", num_hidden_layers=blocks), adapter)
         optimizer = torch.optim.SGD(model.parameters())
-        lens = trl_lens.Lens(model, optimizer, save_path=folder, sample_every=5) if watched else None
+        lens = (
+            trl_lens.Lens(model, optimizer, save_path=folder, sample_every=5) if watched else None
+        )
 
         def step(model=model, optimizer=optimizer, lens=lens):
             (loss := model(**tiny_batch("llama")).loss).backward()

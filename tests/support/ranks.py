@@ -1,16 +1,17 @@
 """Runs jobs in several real processes over gloo, on loopback."""
 
 import importlib
+import multiprocessing
 import os
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import torch
 
-ROOT = Path(__file__).parents[2]
-# `make test` installs DeepSpeed and bitsandbytes here, so that other tests run without them.
+from tests.support.detail import detail
+
+# `make test-integration` installs DeepSpeed and bitsandbytes here, so other tests run without them.
 ENGINES = Path(sys.prefix, "engines")
 
 
@@ -42,31 +43,37 @@ def launch(module, folder, size, environment=None):
         "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
-    logs = [folder / f"rank{rank}.log" for rank in range(size)]
-    ranks = []
+    # Importing the hosts once saves each rank a quarter of a minute. They note as they load
+    # which engines there are, so a job with an environment of its own imports them itself.
+    context = multiprocessing.get_context("spawn" if environment else "forkserver")
+    multiprocessing.set_forkserver_preload(["tests.support.trainers", "trl_lens.trainers.monitor"])
+    ranks = [
+        context.Process(target=_run_rank, args=(module, folder, rank, shared))
+        for rank in range(size)
+    ]
     try:
-        for rank, log in enumerate(logs):
-            with log.open("w") as output:
-                ranks.append(
-                    subprocess.Popen(
-                        [sys.executable, "-m", __name__, module, folder],
-                        cwd=ROOT,
-                        env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                        stdout=output,
-                        stderr=output,
-                    )
-                )
-        codes = [rank.wait(timeout=600) for rank in ranks]
-        assert not any(codes), "\n".join(log.read_text()[-3000:] for log in logs)
-    finally:
         for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join(timeout=600)
+        logs = [(folder / f"rank{rank}.log").read_text() for rank in range(size)]
+        assert all(rank.exitcode == 0 for rank in ranks), "\n".join(log[-3000:] for log in logs)
+    finally:
+        for rank in filter(lambda rank: rank.is_alive(), ranks):
             rank.kill()
         del store
-    return [log.read_text() for log in logs]
+    return logs
 
 
-if __name__ == "__main__":
+def _run_rank(module, folder, rank, environment):
+    with (folder / f"rank{rank}.log").open("w") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    os.environ.clear()
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     torch.distributed.init_process_group("gloo")
-    importlib.import_module(sys.argv[1]).jobs(Path(sys.argv[2]), torch.distributed.get_rank())
+    with detail(in_full={"curvature"}):
+        importlib.import_module(module).jobs(folder, rank)
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

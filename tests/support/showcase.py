@@ -5,6 +5,7 @@ import numpy as np
 from benchmarks.generated_run import GeneratedRun
 from trl_lens.schema import tables
 from trl_lens.schema.frames import MISSING
+from trl_lens.schema.table import Kind
 from trl_lens.views.charts import PAGES
 
 STEPS = 200
@@ -42,6 +43,13 @@ def surface_frames(step, plane, *, trusted=True, hole=False, runs=("",)):
         yield tables.PATH.at(step, plane=plane, path_step=range(step + 1), run=run, **path)
 
 
+def plotted_frame(table, step, blocks):
+    """For any table that declares its own chart."""
+    text = blocks if "block" in table.columns else "name"
+    filling = {Kind.TEXT: text, Kind.NUMBER: 50 / step}
+    return table.at(step, **{name: filling.get(kind, 1) for name, kind in table.columns.items()})
+
+
 def probe_frames(step, blocks):
     experts = [(block, expert) for block in blocks for expert in range(4)]
     block, expert = map(list, zip(*experts, strict=True))
@@ -59,7 +67,7 @@ def probe_frames(step, blocks):
     yield tables.CURVATURE.at(
         step, top=step / 4, bottom=-1.5, shape="saddle", stability=step / 20, stability_limit=38
     )
-    yield tables.NOISE.at(step, batches=4, signal_to_noise=50 / step)
+    yield from (plotted_frame(t, step, blocks) for t in tables.TABLES.values() if t.plots)
     yield tables.TOWERS.at(
         step, tower=["model", "vision"], grad_share=[0.7, 0.3], update_share=[0.6, 0.4]
     )

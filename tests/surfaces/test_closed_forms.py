@@ -8,6 +8,8 @@ from torch import nn
 from benchmarks.device import DEVICE
 from tests.support.recording import reasons, train
 
+pytestmark = pytest.mark.in_full("surfaces", "curvature")
+
 
 class Point(nn.Module):
     def __init__(self, *coordinates):

@@ -15,6 +15,8 @@ from trl_lens.anatomy.names import plain_parameters
 from trl_lens.probes.landscape.directions import RandomDirection
 from trl_lens.training.weights import Weights
 
+pytestmark = pytest.mark.in_full("surfaces", "curvature")
+
 
 def error(model, batch):
     inputs, targets = (tensor.to(model[0].weight.dtype) for tensor in batch)

@@ -15,6 +15,8 @@ from trl_lens.schema import tables
 from trl_lens.sinks.events import EventSink
 from trl_lens.sinks.report import ReportSink
 
+pytestmark = pytest.mark.in_full("report")
+
 
 def archive_in(path):
     (packed,) = re.findall(r'<script id="archive"[^>]*>([^<]*)</script>', path.read_text())

@@ -90,6 +90,7 @@ def test_the_report_is_logged_at_the_end(log):
     assert '<script id="archive"' in log.media("lens/report")
 
 
+@pytest.mark.integration
 def test_an_old_plotly_draws_every_logged_figure(log):
     with sync_playwright() as playwright, chromium(playwright) as browser:
         page = browser.new_page(viewport={"width": 640, "height": 440})

@@ -39,6 +39,10 @@ class Collector:
         self._tensors: list[Tensor] = []
         self._newest: dict[str, Frame] = {}
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
+
     def add(
         self, name: str, step: int, reading: Reading | None, needs: Sequence[Table] = ()
     ) -> None:

@@ -45,11 +45,14 @@ class LiveDiagnosis:
         self._forecast_at = self._first_step = dispatcher.step
         self._steps: deque[list[Frame]] = deque([[]])
         """The frames of each step that waits, and last those of the step in progress."""
+        self._incomplete: int | None = None
+        """The last finished step, while the figures of its update are still on the device."""
         self._examined_at = -math.inf
         dispatcher.add(self)
 
     def write(self, frames: Sequence[Frame]) -> None:
-        self._steps[-1] += frames
+        for frame in frames:
+            self._steps[-2 if frame.steps[0] == self._incomplete else -1].append(frame)
 
     def publish(self, step: int) -> None:
         """Nothing to do: findings go out as they are made."""
@@ -80,8 +83,10 @@ class LiveDiagnosis:
             return []
         return [float(norm) for norm in self.history.recent(STEPS).column("grad_norm")[:, 0]]
 
-    def end_step(self) -> None:
+    def end_step(self, *, is_complete: bool) -> None:
+        """A step that is not complete is examined only after `complete_step`."""
         self._steps.append([])
+        self._incomplete = None if is_complete else self._dispatcher.step
         if (
             self._dispatcher.step <= self._first_step + _STEPS_EXAMINED_AT_ONCE
             or len(self._steps) > _MOST_WAITING_STEPS
@@ -89,9 +94,12 @@ class LiveDiagnosis:
         ):
             self.catch_up()
 
+    def complete_step(self) -> None:
+        self._incomplete = None
+
     def catch_up(self) -> None:
         self._examined_at = time.monotonic()
-        while len(self._steps) > 1:
+        while len(self._steps) > 1 + (self._incomplete is not None):
             with self._dispatcher.containing(self.name):
                 self._doctor.take(self._steps.popleft())
                 self._report(self._doctor.examine())
@@ -101,6 +109,7 @@ class LiveDiagnosis:
                     self._dispatcher.write([self._outlook.frame(step)])
 
     def conclude(self) -> None:
+        self.complete_step()
         self.catch_up()
         with self._dispatcher.containing(self.name):
             self._doctor.take(self._steps[0])

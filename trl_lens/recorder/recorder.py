@@ -160,7 +160,7 @@ class Recorder:
                     self._has_complained = True
                     self.dispatcher.warn(*complaint)
             if self.diagnosis:
-                self.diagnosis.end_step()
+                self.diagnosis.end_step(is_complete=collector.is_empty)
 
     def reason_to_stop(self, own: str | None = None) -> str | None:
         """The first critical finding, or else any rank's `own` reason. Every rank must ask."""
@@ -181,11 +181,16 @@ class Recorder:
         )
         self.dispatcher.write([frame])
 
+    def flush(self) -> None:
+        """Write and judge all of the last step now, not during the next. Every rank must ask."""
+        with self._working():
+            self._collect("an update", None)
+            self._catch_up()
+
     def checkpointed(self, folder: Path) -> None:
         """Every rank must call this. A run that goes on from here has lost nothing."""
+        self.flush()
         with self._working():
-            self._collect("a checkpoint", None)
-            self._catch_up()
             self.event("checkpoint", str(folder))
             if self.dispatcher.speaks and folder.is_dir():
                 with self._time.spending(Job.FIXED):
@@ -247,7 +252,10 @@ class Recorder:
         """Every rank's `schedule`, or none if the ranks cannot talk."""
         if not self._ranks.lost:
             with self.dispatcher.containing("ranks", self._ranks.close):
-                return self._collector.collect(topic, schedule)
+                schedules = self._collector.collect(topic, schedule)
+                if self.diagnosis:
+                    self.diagnosis.complete_step()
+                return schedules
         return []
 
     def _catch_up(self) -> None:

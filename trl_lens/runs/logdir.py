@@ -34,9 +34,8 @@ def filesystem_of(path: str | os.PathLike[str]) -> tuple[fsspec.AbstractFileSyst
     """Only a URL is parsed, since fsspec gives `a::b` and `data:a` meanings of its own."""
     if "://" in (text := os.fspath(path)):
         return fsspec.url_to_fs(text)  # type: ignore[no-any-return]
-    return fsspec.filesystem("file"), Path(
-        os.path.normpath(Path(text).expanduser().absolute())
-    ).as_posix()
+    local = os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
+    return fsspec.filesystem("file"), Path(local).as_posix()
 
 
 class Logdir:

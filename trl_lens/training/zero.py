@@ -42,7 +42,8 @@ class ZeroStorage(Storage):
         if hasattr(parameter, "ds_id"):
             gradient, _ = parameter._z3_optimizer._get_fp32_grad_state_partition(parameter, True)
         elif fragment := parameter._hp_mapping:
-            gradient = fragment.get_lp_grad_fragment(parameter._index_in_param_group)
+            # That of a parameter which lies wholly on this rank has kept its shape.
+            gradient = fragment.get_lp_grad_fragment(parameter._index_in_param_group).flatten()
         else:
             gradient = _nothing()
         return gradient  # type: ignore[no-any-return]

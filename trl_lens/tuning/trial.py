@@ -57,6 +57,8 @@ class _TrialMonitor(TrainingMonitor):
 
     def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         super().on_step_end(args, state, control)
+        if self._recorder:
+            self._recorder.flush()
         self.verdict = self.verdict or self._judge(state)
         if self.verdict:
             control.should_training_stop, self._closing_probes = True, False

@@ -1,0 +1,23 @@
+"""What takes most of a short run's time is made roughly, unless a test looks at its values."""
+
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+ROUGHLY = {
+    "surfaces": {"trl_lens.probes.landscape.drawing.MOST_EVALUATIONS": 17},
+    "curvature": {
+        "trl_lens.probes.landscape.curvature._MOST_PRODUCTS": 4,
+        "trl_lens.probes.landscape.curvature._MOST_PRODUCTS_FOR_EDGE": 2,
+    },
+    # Each chart is still drawn once.
+    "report": {"trl_lens.report.archive._BUDGET_BYTES": 0},
+}
+
+
+@contextmanager
+def detail(in_full):
+    with ExitStack() as patches:
+        for part in ROUGHLY.keys() - in_full:
+            for name, value in ROUGHLY[part].items():
+                patches.enter_context(mock.patch(name, value))
+        yield
