@@ -156,10 +156,11 @@ def measure(arguments: argparse.Namespace, method: str) -> str:
             memory = side.peak_bytes(last) / bare.peak_bytes(last) - 1
         timed = slice(STEPS_AHEAD + 2, STEPS_AHEAD + 2 + arguments.cycles * CYCLE)
         own = trl_lens.read(folder)["."].table("machine", timed)
+        # Not against its own `step_seconds`, which include the bare copy's turn.
         cells = [
             f"{seconds[0].mean():.3g} s",
             _added(seconds),
-            f"{own['lens_seconds'].sum() / own['step_seconds'].sum():.1%}",
+            f"{own['lens_seconds'].mean() / seconds[0].mean():.1%}",
             f"{memory:+.2%}",
             *counts,
         ]

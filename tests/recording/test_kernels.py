@@ -96,6 +96,7 @@ def test_a_model_that_device_map_has_split(tmp_path):
         assert_tables_agree(run, whole, name)
 
 
+@pytest.mark.in_full("curvature")
 def test_a_fused_optimiser_records_what_the_plain_one_does(tmp_path):
     runs = []
     for fused in (True, False):

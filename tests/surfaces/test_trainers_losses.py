@@ -68,6 +68,7 @@ def test_dft_whose_weights_are_a_stop_gradient_is_marked(tmp_path):
     assert run.table("fidelity")["trusted"].tolist() == [False, False]
 
 
+@pytest.mark.in_full("curvature")
 def test_curvature_through_the_fused_head_is_that_of_the_plain_loss(tmp_path):
     batch = first_rows("sft", tmp_path)
     settings = {"probe_batch": batch, "snapshot_budget_gib": 1}

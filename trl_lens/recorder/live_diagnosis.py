@@ -86,6 +86,9 @@ class LiveDiagnosis:
     def end_step(self, *, is_complete: bool) -> None:
         """A step that is not complete is examined only after `complete_step`."""
         self._steps.append([])
+        if not is_complete and self._dispatcher.step == self._first_step + 1:
+            self.catch_up()  # A set-up fault is told at once, and the update is examined by itself.
+            self._steps.append([])
         self._incomplete = None if is_complete else self._dispatcher.step
         if (
             self._dispatcher.step <= self._first_step + _STEPS_EXAMINED_AT_ONCE
