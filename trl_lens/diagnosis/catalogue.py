@@ -38,7 +38,7 @@ _HELD_BACK = (*_STILL, "vanishing-gradient", "exploding-gradient", "objective-co
 RULES = (
     _rule("resume-jump", t.RESUMES),
     _rule("no-supervision", t.STEPS),
-    _rule("non-finite", t.STEPS, causes=("no-supervision", "lr-too-high")),
+    _rule("non-finite", t.STEPS, t.UPDATES, causes=("no-supervision", "lr-too-high")),
     _rule("eos-unsupervised", t.SUPERVISION, every=5, causes=_NO_SIGNAL),
     _rule("accumulation-scaling", t.ACCUMULATION),
     _rule("not-in-optimizer", t.STEPS, every=5),
