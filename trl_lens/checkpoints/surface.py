@@ -21,7 +21,7 @@ from trl_lens.schema.frames import Frame
 from trl_lens.settings import Settings
 from trl_lens.trainers.recipes import trainer_for
 from trl_lens.trainers.replay import replay
-from trl_lens.training.step import NotMeasuredError
+from trl_lens.training.step import AbandonedError, NotMeasuredError
 from trl_lens.training.weights import Weights
 
 # The two axes, and the checkpoint that is being read.
@@ -74,5 +74,5 @@ def draw(
             replaying(weights, partial(replay, trainer, batch), "surface") as context,
         ):
             return SurfaceSampler(context, check_slope(context), step).path_plane(path)
-    except NotMeasuredError as reason:
+    except (NotMeasuredError, AbandonedError) as reason:
         raise ValueError(str(reason)) from None

@@ -1,9 +1,7 @@
 """How much memory there is to run out of."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import psutil
 import torch
@@ -13,9 +11,8 @@ from trl_lens.measurements.measurement import Context, Measurement, Reading
 from trl_lens.numerics.tensors import device_of
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import CAPACITY
+from trl_lens.training.host_memory import free_host_bytes
 from trl_lens.training.step import Step
-
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Capacity(Measurement):
@@ -30,9 +27,7 @@ class Capacity(Measurement):
 
     def _report(self, step: Step) -> Iterator[Frame]:
         self._done = True
-        host = psutil.Process().memory_info().rss + psutil.virtual_memory().available
-        with suppress(OSError, ValueError):  # It says "max" where there is no limit.
-            host = min(host, int(_CONTAINER_LIMIT.read_text()))
+        host = psutil.Process().memory_info().rss + free_host_bytes()
         device = device_of(self.weights.anatomy.model)
         query = getattr(torch.get_device_module(device), "mem_get_info", None)
         yield CAPACITY.at(

@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from time import perf_counter
 
-import psutil
-
+from trl_lens.training.host_memory import free_host_bytes
 from trl_lens.training.weights import Weights
 
 
@@ -110,7 +109,7 @@ class CopyBudget:
     def __init__(self, budget_gib: float, weights: Weights) -> None:
         copy_gib = weights.local_size * weights.dtype.itemsize * weights.layout.neighbours / 2**30
         # Running out of host memory is the one failure that cannot be caught.
-        free_gib = psutil.virtual_memory().available / 2**30
+        free_gib = free_host_bytes() / 2**30
         everyone = weights.ranks.gather((copy_gib, free_gib), "the room for copies")
         self._copy_gib = max(copy for copy, _ in everyone)
         self._free_gib = min(free for _, free in everyone)

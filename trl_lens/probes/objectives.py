@@ -40,7 +40,7 @@ class Objectives(Probe):
             return
         self._measured_at = step.number
         with replaying(self.weights, step.batch.replay, "terms of the loss") as replay:
-            terms = replay.objective.terms()
+            terms = replay.terms()
             self._has_terms = len(terms) > 1
             if not self._has_terms:
                 return

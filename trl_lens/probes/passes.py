@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import torch
 from torch import Tensor, nn
 
-from trl_lens.probes.isolation import undisturbed
+from trl_lens.probes.guard.guard import Guard, outside_training
 from trl_lens.ranks.shards import piece_of
 from trl_lens.training.step import Loss, MicroBatch, NotMeasuredError, Step
 from trl_lens.training.weights import Weights
@@ -49,14 +49,13 @@ def as_trained(step: Step, weights: Weights) -> Iterator[Iterator[tuple[MicroBat
         for batch in step.batch.micro_batches:
             if isinstance(batch.as_trained, str):
                 raise NotMeasuredError(batch.as_trained)
-            weights.ranks.meet("a replay")
-            with batch.as_trained() as objective:
+            with (
+                batch.as_trained() as objective,
+                Guard(weights, objective.owners).one_pass(is_typical=False),
+            ):
                 yield batch, lambda: scale * objective.loss()
 
-    modes = [(module, module.training) for module in model.modules()]
-    with undisturbed(model), closing(losses()) as each:
-        for module, training in modes:
-            module.training = training
+    with outside_training(model, in_eval_mode=False), closing(losses()) as each:
         step.random_state.restore()
         try:
             yield each

@@ -1,20 +1,22 @@
 """Evaluates a replayed loss at other weights than the model's own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from trl_lens.numerics.tensors import wide
-from trl_lens.probes.isolation import all_32_bits, undisturbed
+from trl_lens.probes.guard.guard import Guard, outside_training
+from trl_lens.probes.guard.precision import all_32_bits
 from trl_lens.probes.passes import gradients_of
 from trl_lens.training.random_state import RandomState
 from trl_lens.training.step import Loss, NotMeasuredError, Objective, Replay
 from trl_lens.training.weights import Direction, Weights
 
+T = TypeVar("T")
 Offset = tuple[float, Direction]
 
 _SECONDS_BEFORE_PROGRESS = 2.0
@@ -29,7 +31,12 @@ class ReplayContext:
     """
 
     def __init__(
-        self, weights: Weights, objective: Objective, randomness: RandomState, bar: "tqdm[NoReturn]"
+        self,
+        weights: Weights,
+        objective: Objective,
+        guard: Guard,
+        randomness: RandomState,
+        bar: "tqdm[NoReturn]",
     ) -> None:
         self.weights = weights
         self.objective = objective
@@ -37,12 +44,14 @@ class ReplayContext:
         self.centre = [v.clone() for v in self._live] if weights.is_sharded else self._live
         """The real weights."""
         self.evaluations = 0
-        self._randomness = randomness
+        self._guard, self._randomness = guard, randomness
         self._bar = bar
         self._substitutes: list[Tensor] = []
         self._ranks = weights.ranks
         mean_weight = self._ranks.total(objective.weight, "a batch's weight") / self._ranks.size
         self._weight = objective.weight / float(mean_weight) if mean_weight else 1.0
+        if objective.prepare:
+            self.inspect(objective.prepare)
 
     def loss(self, *offsets: Offset) -> float:
         """The loss at the real weights plus each `length * direction`."""
@@ -57,14 +66,15 @@ class ReplayContext:
     def loss_with(self, tensors: Direction) -> float:
         """The loss with `tensors`, which match the parameters in device and dtype, as weights."""
         self._point_at(tensors)
-        with torch.no_grad():
-            return self._mean(self.evaluate(self.objective.loss))
+        with torch.no_grad(), self._one_pass():
+            loss = self.objective.loss().mean()
+        return self._mean(loss)
 
     def gradient(self, *offsets: Offset, of: Loss | None = None) -> tuple[float, list[Tensor]]:
         """The loss and its gradient."""
         self._point_at(self._displaced(offsets))
-        with torch.enable_grad():
-            loss = self.evaluate(of or self.objective.loss)
+        with torch.enable_grad(), self._one_pass():
+            loss = (of or self.objective.loss)().mean()
             if not loss.requires_grad:
                 raise NotMeasuredError("The replayed loss has no gradient.")
             found = gradients_of(self._weight * loss, self.weights)
@@ -80,19 +90,27 @@ class ReplayContext:
                 torch.distributed.all_reduce(piece)
         return self._mean(loss), gradient
 
-    def evaluate(self, loss: Loss) -> Tensor:
-        """This rank's `loss`, at the weights that were last used."""
-        # Any randomness left in eval mode is then the same at every point.
-        self._randomness.restore()
-        self.evaluations += 1
-        self._bar.update()
-        self._ranks.meet("a pass")
-        return loss().mean()
+    def terms(self) -> Mapping[str, Loss]:
+        return self.inspect(self.objective.terms)
+
+    def inspect(self, work: Callable[[], T]) -> T:
+        """The result of any other `work` that may run the model, at the weights last used."""
+        with self._one_pass(is_typical=False):
+            return work()
 
     def reset(self) -> None:
         """Point the parameters at the real weights, and free the substitutes."""
         self._point_at(self.centre)
         self._substitutes = []
+
+    @contextmanager
+    def _one_pass(self, *, is_typical: bool = True) -> Iterator[None]:
+        # Any randomness left in eval mode is then the same at every point.
+        self._randomness.restore()
+        self.evaluations += 1
+        self._bar.update()
+        with self._guard.one_pass(is_typical=is_typical):
+            yield
 
     def _mean(self, loss: Tensor) -> float:
         own = self._weight * float(loss.detach()) if self._weight else 0.0
@@ -141,9 +159,10 @@ def replaying(weights: Weights, source: Replay | str, task: str) -> Iterator[Rep
         raise NotMeasuredError("The model has no trainable parameter.")
     weights.ranks.meet("a replay")
     with (
-        undisturbed(weights.anatomy.model) as randomness,
+        outside_training(weights.anatomy.model, in_eval_mode=True) as randomness,
         all_32_bits(),
         source() as objective,
+        Guard(weights, objective.owners) as guard,
         tqdm(
             desc=f"trl-lens: {task}",
             unit=" passes",
@@ -153,7 +172,7 @@ def replaying(weights: Weights, source: Replay | str, task: str) -> Iterator[Rep
             disable=weights.ranks.index > 0,
         ) as bar,
     ):
-        replay = ReplayContext(weights, objective, randomness, bar)
+        replay = ReplayContext(weights, objective, guard, randomness, bar)
         try:
             yield replay
         finally:

@@ -5,7 +5,7 @@ from typing import ParamSpec, TypeVar
 
 from trl_lens.ranks.group import RankError, Ranks
 from trl_lens.recorder.dispatcher import SinkDispatcher, reason_for
-from trl_lens.training.step import NotMeasuredError
+from trl_lens.training.step import AbandonedError, NotMeasuredError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Failures:
             self.record(name, error)
 
     def record(self, name: str, error: Exception) -> None:
-        if isinstance(error, NotMeasuredError):
+        if isinstance(error, NotMeasuredError | AbandonedError):
             self._dispatcher.gap(name, str(error))
         elif isinstance(error, RankError) and not self._ranks.lost:
             self._dispatcher.gap(name, f"It was given up: {str(error).rstrip('.')}.")

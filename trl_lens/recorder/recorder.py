@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -202,27 +202,25 @@ class Recorder:
         with self.dispatcher.containing("control"):
             self.steering.close()
         self._measuring.unhook()
-        try:
-            with self._working():
-                started = time.perf_counter()
-                if error is None or self._ranks.size == 1:  # The others may not be here.
-                    self._collect("the end", None)
-                if error is None and probes and self._last_step:
-                    self._scheduler.finish(self._last_step)
-            if error is None:
-                self.event(
-                    "finished", f"The closing probes took {time.perf_counter() - started:.1f} s."
-                )
-            else:
-                self.event("failed", f"{type(error).__name__}: {error}")
-        finally:
-            self._ranks.close()
+        with ExitStack() as stack:  # A signal's handler may raise at any point.
+            if self._termination:
+                stack.callback(self._termination.remove)
+            stack.callback(self.dispatcher.close)
+            try:
+                with self._working():
+                    if error is None or self._ranks.size == 1:  # The others may not be here.
+                        self._collect("the end", None)
+                    if error is None and probes and self._last_step:
+                        self._scheduler.finish(self._last_step)
+            finally:
+                self._ranks.close()
+                if error is None:
+                    self.event("finished")
+                else:
+                    self.event("failed", f"{type(error).__name__}: {error}")
             if self.diagnosis:
                 self.diagnosis.conclude()
             self.dispatcher.publish()
-            self.dispatcher.close()
-            if self._termination:
-                self._termination.remove()
 
     def _make_step(self, passes: Passes, random_state: RandomState, moved: bool) -> Step:
         number, samples_at = self.dispatcher.step, self.steering.settings.samples_at

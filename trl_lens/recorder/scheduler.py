@@ -8,6 +8,7 @@ from trl_lens.anatomy.hooks import Hooks
 from trl_lens.probes.accumulation import Accumulation
 from trl_lens.probes.budgets import Job
 from trl_lens.probes.eager_pass import EagerPass
+from trl_lens.probes.guard.signals import holding_signals
 from trl_lens.probes.incidents.incidents import Incidents
 from trl_lens.probes.landscape.curvature import Curvature
 from trl_lens.probes.landscape.surfaces import Surfaces
@@ -64,7 +65,7 @@ class ProbeScheduler:
         self._open_incident = None
         if incidents and self._failures.attempt(incidents.name, incidents.notice, totals):
             self._open_incident = incidents
-            with self._time.spending(Job.UNPACED):
+            with holding_signals(), self._time.spending(Job.UNPACED):
                 self._failures.attempt_together(
                     incidents.name, partial(incidents.investigate, step, hooks)
                 )
@@ -92,8 +93,10 @@ class ProbeScheduler:
             schedule[probe.name] = request.job
 
     def _run(self, step: Step, schedule: Schedule, probes: list[Probe]) -> None:
-        for probe in probes:
-            if job := schedule.get(probe.name):
+        if not (chosen := [(p, schedule[p.name]) for p in probes if p.name in schedule]):
+            return
+        with holding_signals():
+            for probe, job in chosen:
                 with self._time.spending(job):
                     self._record(probe.name, partial(probe.run, step, job))
 

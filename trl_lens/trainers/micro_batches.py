@@ -106,7 +106,7 @@ class MicroBatches:
             return share * own
 
         with bookkeeping_aside(trainer):
-            yield Objective(loss)
+            yield Objective(loss, owners=[trainer])
 
     def _text(self, inputs: Mapping[str, Any], rows: list[int]) -> str:
         parts = [tensor for tensor in tensors_of(inputs) if not tensor.is_floating_point()]

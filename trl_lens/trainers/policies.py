@@ -59,7 +59,7 @@ def around_present_policy(
     if not is_policy_trainer(trainer):
         return {}
     if getattr(trainer, "loss_type", None) in _STOPPED_RATIO_LOSSES:
-        return {"old_per_token_logps": None}
+        return _with_samplers_gap(batch, None)
     compute = getattr(trainer, _LOG_PROBABILITIES)
     results = []
 
@@ -72,7 +72,22 @@ def around_present_policy(
     by_token = results[0][0]
     if "old_logps" in batch:
         return {"old_logps": (by_token * batch["completion_mask"]).sum(dim=1)}
-    return {"old_per_token_logps": by_token}
+    return _with_samplers_gap(batch, by_token)
+
+
+def _with_samplers_gap(batch: Mapping[str, Any], old: Tensor | None) -> dict[str, Tensor | None]:
+    """GRPO weights a rollout by the gap between vLLM's log-probabilities and the old policy's.
+
+    So the sampler's have to move with the old policy's. NaN tells GRPO that there is no gap.
+    """
+    inputs = {"old_per_token_logps": old}
+    if (sampled := batch.get("sampling_per_token_logps")) is not None:
+        before = batch.get("old_per_token_logps")
+        if old is None:
+            inputs["sampling_per_token_logps"] = torch.full_like(sampled, torch.nan)
+        else:
+            inputs["sampling_per_token_logps"] = old + (0 if before is None else sampled - before)
+    return inputs
 
 
 class PolicyFigures:

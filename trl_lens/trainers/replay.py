@@ -1,8 +1,7 @@
-"""Runs a trainer's own `compute_loss` again, and leaves the trainer as it was."""
+"""Sets a trainer up to run its own `compute_loss` again."""
 
 import copy
 import inspect
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,12 +12,10 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from trl_lens.trainers.patches import patched
-from trl_lens.trainers.policies import around_present_policy
+from trl_lens.trainers.policies import around_present_policy, is_policy_trainer
 from trl_lens.trainers.terms import terms_of
 from trl_lens.training.batches import copied, weight_of
 from trl_lens.training.step import Objective
-
-_CONTAINER_DEPTH = 3
 
 
 @contextmanager
@@ -28,45 +25,40 @@ def replay(trainer: Trainer, batch: Mapping[str, Any]) -> Iterator[Objective]:
     def loss(**replaced: Any) -> Tensor:
         inputs = copied(batch)
         inputs.update(fixed | replaced)
-        with trainer.compute_loss_context_manager():
+        known = {"precompute_ref_logps": True} if "ref_chosen_logps" in fixed else {}
+        with patched(trainer, **known), trainer.compute_loss_context_manager():
             return trainer.compute_loss(trainer.model, inputs)  # type: ignore[no-any-return]
 
+    def prepare() -> None:
+        fixed.update(_reference_once(trainer, batch))
+        fixed.update(around_present_policy(trainer, batch, loss))
+
+    fixed: dict[str, Any] = {}
     with ExitStack() as stack:
         stack.enter_context(bookkeeping_aside(trainer))
         for module, attributes in (*_without_autocast(trainer), *_checkpointed(trainer.model)):
             stack.enter_context(patched(module, **attributes))
-        fixed = _reference_once(trainer, batch)
-        fixed |= around_present_policy(trainer, batch, loss)
         yield Objective(
-            loss, lambda: terms_of(trainer, batch, loss), weight_of(batch, trainer.model)
+            loss,
+            partial(terms_of, trainer, batch, loss),
+            weight_of(batch, trainer.model),
+            owners=[trainer],
+            prepare=prepare if _has_reference(trainer) or is_policy_trainer(trainer) else None,
         )
 
 
 @contextmanager
 def bookkeeping_aside(trainer: Trainer) -> Iterator[None]:
-    """Give the trainer throwaway copies of its counters and metric lists, and nowhere to log."""
-    own = vars(trainer)
-    before = dict(own)
-    own.update({n: _containers_copied(v) for n, v in before.items() if "dataset" not in n})
-    own.update(args=copy.copy(trainer.args), state=copy.copy(trainer.state), log=_say_nothing)
-    trainer.args.report_to = []  # TRL's profiler logs every call of `compute_loss`.
+    """Give the trainer throwaway copies of its arguments and state, and nowhere to log."""
+    own = {"args": copy.copy(trainer.args), "state": copy.copy(trainer.state)}
+    own["args"].report_to = []  # TRL's profiler logs every call of `compute_loss`.
     # Trainers gather their metrics in `compute_loss`, where a rank that failed would hang the rest.
     alone = dict.fromkeys(("gather", "gather_for_metrics", "pad_across_processes"), _own_part)
-    try:
-        with patched(trainer.accelerator, reduce=lambda tensor, *_, **__: tensor, **alone):
-            yield
-    finally:
-        own.clear()
-        own.update(before)
-
-
-def _containers_copied(value: Any, depth: int = _CONTAINER_DEPTH) -> Any:
-    if not depth or not isinstance(value, dict | list | deque):
-        return value
-    duplicate = copy.copy(value)
-    for key, item in value.items() if isinstance(value, dict) else ():
-        duplicate[key] = _containers_copied(item, depth - 1)
-    return duplicate
+    with (
+        patched(trainer, log=_say_nothing, **own),
+        patched(trainer.accelerator, reduce=lambda tensor, *_, **__: tensor, **alone),
+    ):
+        yield
 
 
 def _own_part(value: Any, *_: object, **__: object) -> Any:
@@ -77,18 +69,21 @@ def _say_nothing(*_: object, **__: object) -> None:
     pass
 
 
+def _has_reference(trainer: Trainer) -> bool:
+    is_dpo = hasattr(trainer, "compute_ref_log_probs") and hasattr(trainer, "loss_types")
+    return is_dpo and not getattr(trainer, "precompute_ref_logps", True)
+
+
 def _reference_once(trainer: Trainer, batch: Mapping[str, Any]) -> dict[str, Any]:
     """DPO's reference is the same at every point, and half of each evaluation's cost."""
-    compute = getattr(trainer, "compute_ref_log_probs", None)
-    is_dpo = hasattr(trainer, "loss_types")
-    if not (compute and is_dpo) or getattr(trainer, "precompute_ref_logps", True):
+    if not _has_reference(trainer):
         return {}
+    compute = trainer.compute_ref_log_probs
     if "model" in inspect.signature(compute).parameters:
         compute = partial(
             compute, trainer.model if trainer.ref_model is None else trainer.ref_model
         )
     chosen, rejected = compute(batch)
-    trainer.precompute_ref_logps = True  # Until the bookkeeping is put back.
     return {"ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
 
 

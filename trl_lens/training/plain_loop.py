@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
+from types import MethodType, SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -69,4 +70,13 @@ def _replay(compute: Compute | None, scaled_to: Tensor | float | None = None) ->
         losses = compute()
         return {name: term(name) for name in losses} if isinstance(losses, Mapping) else {}
 
-    return lambda: nullcontext(Objective(loss, terms))
+    return lambda: nullcontext(Objective(loss, terms, owners=_owners(compute)))
+
+
+def _owners(compute: Compute) -> list[object]:
+    """The object whose method it is, and what it is given beside the batch."""
+    function = compute.func if isinstance(compute, partial) else compute
+    given = [*_arguments(compute)[:-1], *getattr(compute, "keywords", {}).values()]
+    own = function.__self__ if isinstance(function, MethodType) else function
+    held = SimpleNamespace(**{str(index): value for index, value in enumerate(given)})
+    return [held, own] if hasattr(own, "__dict__") and not isinstance(own, type) else [held]

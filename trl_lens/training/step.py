@@ -18,6 +18,10 @@ class NotMeasuredError(Exception):
     """A measurement cannot be made now. The message is the reason, for `not_measured`."""
 
 
+class AbandonedError(Exception):
+    """A replay must end at once, perhaps on this rank alone. The message is the reason."""
+
+
 @dataclass(frozen=True)
 class Objective:
     loss: Loss
@@ -25,10 +29,14 @@ class Objective:
     """The named parts that add up to the loss, if it has any."""
     weight: float = 1.0
     """How much this rank's batch counts against the others'."""
+    owners: Sequence[object] = ()
+    """Objects beside the model whose attributes `loss` may change, such as a trainer."""
+    prepare: Callable[[], None] | None = None
+    """Passes that have to be made once, at the real weights, before `loss` is called."""
 
 
 Replay = Callable[[], AbstractContextManager[Objective]]
-"""Opens an objective, and on leaving undoes whatever computing it did to the trainer."""
+"""Opens an objective. Opening it runs no model, since only a `Guard` may."""
 
 
 @dataclass(frozen=True)

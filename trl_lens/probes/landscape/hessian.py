@@ -37,7 +37,7 @@ class Hessian:
         self._length = max(coarsest ** (1 / 3) / 5, 5 * resolution * weights.norm(replay.centre))
         self._replay = replay
         with torch.enable_grad():
-            nodes = list(_graph_of(replay.evaluate(replay.objective.loss)))
+            nodes = list(_graph_of(replay.inspect(replay.objective.loss)))
         has_kinks = any(node.name().startswith(_KINKS) for node in nodes)
         is_plain = not (weights.is_sharded or any(isinstance(n, BackwardCFunction) for n in nodes))
         self._exact = has_kinks and is_plain

@@ -1,0 +1,1 @@
+"""Keeps a replay from leaving anything behind."""

@@ -1,0 +1,126 @@
+"""The one way in which the lens runs a model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trl_lens.probes.guard.objects import Saved, saved_state
+from trl_lens.probes.guard.signals import give_way_to_signals
+from trl_lens.probes.guard.writes import WriteWatch
+from trl_lens.training.random_state import RandomState
+from trl_lens.training.weights import Weights
+
+# A kernel from outside torch can write unseen. What it writes to is small: statistics and scales.
+_LARGEST_COPIED_BUFFER = 1 << 16
+
+
+class Guard:
+    """Undoes each pass as soon as it is over, so that every pass starts from the same state.
+
+    Watching a pass makes it several times slower where Python is the bottleneck. If one has written
+    to no tensor, the later ones will do as it did, so they only get its Python state put back.
+    """
+
+    def __init__(self, weights: Weights, owners: Sequence[object]) -> None:
+        self._weights, self._owners = weights, [weights.anatomy.model, *owners]
+        self._first: list[Saved] = []
+        self._changing: dict[bool, list[Saved]] = {}
+        """With gradients and without: what a pass changes, once one has proved harmless."""
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether a pass with the present grad mode would be slowed by being watched."""
+        return torch.is_grad_enabled() not in self._changing
+
+    @contextmanager
+    def one_pass(self, *, is_typical: bool = True) -> Iterator[None]:
+        """Around a forward pass and its backward pass. An untypical one is always watched."""
+        give_way_to_signals()
+        self._weights.ranks.meet("a pass")
+        with_gradients = torch.is_grad_enabled()
+        if is_typical and not self.is_watching:
+            try:
+                yield
+            finally:
+                _restore(self._changing[with_gradients])
+            return
+        self._reshard()
+        state, watch = saved_state(self._owners), WriteWatch()
+        try:
+            with watch:
+                yield
+        finally:
+            self._reshard()
+            watch.undo()
+            changed = _restore(state)
+        touches_tensors = watch.saw_writes or any(isinstance(s.target, Tensor) for s in changed)
+        if is_typical and not touches_tensors:
+            self._changing[with_gradients] = changed
+
+    def __enter__(self) -> Self:
+        self._reshard()
+        self._first = saved_state(self._owners)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reshard()
+        _restore(self._first)
+
+    def _reshard(self) -> None:
+        """FSDP swaps a module's parameters for gathered ones, and has to swap them back itself."""
+        for module in self._weights.fsdp_modules:
+            module.reshard()
+
+
+def _restore(state: list[Saved]) -> list[Saved]:
+    changed = [saved for saved in state if saved.has_changed]
+    for saved in changed:
+        saved.restore()
+    return changed
+
+
+@contextmanager
+def outside_training(model: nn.Module, *, in_eval_mode: bool) -> Iterator[RandomState]:
+    """Uncompiled, and without DDP. Then modes, small buffers and random state are restored."""
+    give_way_to_signals()
+    randomness = RandomState(parameter.device for parameter in model.parameters())
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = [(b, b.clone()) for b in model.buffers() if b.numel() <= _LARGEST_COPIED_BUFFER]
+    with ExitStack() as stack:
+        stack.callback(randomness.restore)
+        stack.callback(_put_back, modes, buffers)
+        # The flags alone: an overridden `eval` may do more, such as merge an adapter's weights.
+        for module, _ in modes if in_eval_mode else ():
+            # On some CPUs, a 4-bit layer in eval mode repacks its weights for inference, for good.
+            vars(module)["training"] &= type(module).__module__.startswith("bitsandbytes.")
+        with torch.compiler.set_stance("force_eager"), _without_ddp():
+            yield randomness
+
+
+def _put_back(modes: list[tuple[nn.Module, bool]], buffers: list[tuple[Tensor, Tensor]]) -> None:
+    for module, training in modes:
+        vars(module)["training"] = training
+    for buffer, saved in buffers:
+        buffer.data.copy_(saved)
+
+
+@contextmanager
+def _without_ddp() -> Iterator[None]:
+    """DDP's `forward` talks to the other ranks, and then expects a real backward pass.
+
+    The class is changed, since a user's loss may call a wrapper that the lens was not given.
+    """
+
+    def forward(self: DistributedDataParallel, *arguments: Any, **keywords: Any) -> Any:
+        return self.module(*arguments, **keywords)
+
+    original = DistributedDataParallel.forward
+    DistributedDataParallel.forward = forward  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        DistributedDataParallel.forward = original  # type: ignore[method-assign]

@@ -1,0 +1,162 @@
+"""Saves and restores the Python state of modules, and of the plain data that they hold."""
+
+import operator
+import random
+from collections import deque
+from collections.abc import Callable, Iterable
+from enum import Enum
+from functools import cache, partial
+from numbers import Number
+from pathlib import PurePath
+from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trl_lens.probes.guard.writes import place_of
+from trl_lens.ranks.shards import local
+
+_VALUES = (
+    *(NoneType, Number, str, bytes, range, Enum, PurePath, np.generic, torch.dtype, torch.device),
+    *(type, FunctionType, BuiltinFunctionType, MethodType, partial, torch.Generator),
+)
+_MUTABLE = (dict, list, set, deque)
+_REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_NEVER_CHANGED = vars(nn.Module()).keys() - _REGISTRIES
+# Beyond these, an attribute is data to train on, not state.
+_MOST_OBJECTS, _LARGEST_ARRAY = 2000, 1 << 20
+
+
+class Saved(NamedTuple):
+    target: Any
+    state: Any
+    read: Callable[[Any], Any]
+    is_same: Callable[[Any, Any], bool]
+    write: Callable[[Any, Any], object]
+
+    @property
+    def has_changed(self) -> bool:
+        return not self.is_same(self.read(self.target), self.state)
+
+    def restore(self) -> None:
+        self.write(self.target, self.state)
+
+
+def saved_state(owners: Iterable[object]) -> list[Saved]:
+    """The owners' attributes, and all within each that is plain data. A module is an owner too.
+
+    Plain data is containers and objects of numbers, text, tensors and generators, such as a meter.
+    What holds anything else, like a lock or a file, may be in use elsewhere and is left alone. The
+    values of tensors are not saved, only which memory each has.
+    """
+    found: dict[int, Saved | None] = {}
+    waiting = list(owners)
+    while waiting:
+        if id(owner := waiting.pop()) in found:
+            continue
+        found[id(owner)] = _saved(vars(owner))
+        for name, value in vars(owner).items():
+            if name in _NEVER_CHANGED or _is_value(type(value)) or "dataset" in name:
+                continue
+            for part in _plain_parts(value) or [value] * isinstance(value, _MUTABLE):
+                if isinstance(part, nn.Module):
+                    waiting.append(part)
+                elif id(part) not in found:
+                    found[id(part)] = _saved(part)
+    return [saved for saved in found.values() if saved]
+
+
+def _plain_parts(root: object) -> list[object] | None:
+    """All that `root` is made of, up to modules, or `None` unless that is plain data."""
+    parts, seen = [root], {id(root)}
+    for part in parts:
+        if isinstance(part, nn.Module | Tensor | np.ndarray | random.Random | np.random.Generator):
+            continue
+        if isinstance(part, dict | list | set | deque | tuple | frozenset):
+            items = part.values() if isinstance(part, dict) else part
+        elif hasattr(part, "__dict__") and not type(part).__module__.startswith("trl_lens."):
+            items = [vars(part)]
+        else:
+            return None
+        if not items or all(map(_is_value, set(map(type, items)))):
+            continue
+        new = {id(item): item for item in items if not _is_value(type(item))}
+        parts += [item for key, item in new.items() if key not in seen]
+        seen.update(new)
+        if len(parts) > _MOST_OBJECTS:
+            return None
+    return parts
+
+
+@cache
+def _is_value(kind: type) -> bool:
+    return issubclass(kind, _VALUES)
+
+
+def _saved(target: Any) -> Saved | None:
+    if isinstance(target, _MUTABLE):
+        return Saved(target, _items(target), _items, _are_identical, _refill)
+    if isinstance(target, Tensor):
+        if local(target) is not target or target.layout is not torch.strided or not target.is_leaf:
+            return None
+        return Saved(target, _binding(target), _binding, _is_same_binding, _rebind)
+    if isinstance(target, np.ndarray) and target.size <= _LARGEST_ARRAY and target.flags.writeable:
+        return Saved(target, target.copy(), np.asarray, _have_same_bytes, np.copyto)
+    if isinstance(target, random.Random) and not isinstance(target, random.SystemRandom):
+        kind = type(target)
+        return Saved(target, target.getstate(), kind.getstate, operator.eq, kind.setstate)
+    if isinstance(target, np.random.Generator):
+        read, bits = operator.attrgetter("state"), target.bit_generator
+        return Saved(bits, bits.state, read, lambda a, b: repr(a) == repr(b), _set_state)
+    return None
+
+
+def _items(container: Any) -> list[Any]:
+    """A dictionary's keys are followed by its values."""
+    return [*container, *dict.values(container)] if isinstance(container, dict) else list(container)
+
+
+def _are_identical(items: list[Any], others: list[Any]) -> bool:
+    return len(items) == len(others) and all(map(operator.is_, items, others))
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    if isinstance(container, dict):
+        half = len(items) // 2
+        kept = dict(zip(items[:half], items[half:], strict=True))
+        # Never empty for a moment: it may be an object's attributes, which another thread reads.
+        for key in container.keys() - kept.keys():
+            del container[key]
+        for key, value in kept.items():
+            container[key] = value
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
+class _Binding(NamedTuple):
+    data: Tensor
+    gradient: Tensor | None
+    requires_grad: bool
+
+
+def _binding(tensor: Tensor) -> _Binding:
+    return _Binding(tensor.data, tensor.grad, tensor.requires_grad)
+
+
+def _is_same_binding(now: _Binding, before: _Binding) -> bool:
+    return _are_identical([*now[1:]], [*before[1:]]) and place_of(now.data) == place_of(before.data)
+
+
+def _rebind(tensor: Tensor, binding: _Binding) -> None:
+    tensor.data, tensor.grad, tensor.requires_grad = binding
+
+
+def _have_same_bytes(array: Any, other: Any) -> bool:
+    return bool(array.tobytes() == other.tobytes())
+
+
+def _set_state(bits: np.random.BitGenerator, state: Any) -> None:
+    bits.state = state

@@ -1,0 +1,116 @@
+"""Sees every write to a tensor that was there before a pass, whoever owns it, and undoes it."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trl_lens.training.host_memory import free_host_bytes
+from trl_lens.training.step import AbandonedError
+
+# FSDP fills buffers of its own with the gathered weights, and frees them again.
+_UNWATCHED_NAMESPACES = ("fsdp", "profiler")
+# Batch norm's kernels write to these without declaring it.
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+_MOST_SHARE_OF_FREE_MEMORY = 0.25
+
+
+class WriteWatch(TorchDispatchMode):
+    """Copies a tensor to the host just before it is first written to, and a generator's state.
+
+    It works below autograd, so it also sees writes through `.data` and in a backward pass.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._new_storages: set[int] = set()
+        self._tensors: dict[object, tuple[Tensor, Tensor, Tensor]] = {}
+        """Each with a view of the memory that it had, and a copy of that."""
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self._bytes = 0
+
+    @property
+    def saw_writes(self) -> bool:
+        return bool(self._tensors or self._generators)
+
+    def undo(self) -> None:
+        """Call it after leaving the mode. The oldest copy goes last, since views may overlap."""
+        for tensor, view, saved in reversed(self._tensors.values()):
+            view.data.copy_(saved)
+            if place_of(tensor) != place_of(view):  # It was resized or transposed in place.
+                tensor.data = view
+        for generator, state in reversed(self._generators):
+            generator.set_state(state)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and not all(kind is Tensor for kind in types):
+            return NotImplemented  # A DTensor, say, will come back as operations on its shard.
+        kwargs = kwargs or {}
+        for index, name, needs in _written_by(func):
+            given = args[index] if index < len(args) else kwargs.get(name)
+            if given is not None and (needs is None or needs >= len(args) or args[needs]):
+                self._save(given)
+        result = func(*args, **kwargs)
+        first = _storage_of(args[0]) if args and func is not _MADE_FROM_PYTHON else None
+        for made in result if isinstance(result, list | tuple) else (result,):
+            storage = _storage_of(made)
+            if storage and storage != first and made is not kwargs.get("out"):
+                self._new_storages.add(storage)
+        return result
+
+    def _save(self, given: object) -> None:
+        if isinstance(given, list | tuple):
+            for item in given:
+                self._save(item)
+        elif isinstance(given, torch.Generator):
+            self._generators.append((given, given.get_state()))
+        elif isinstance(given, Tensor) and _storage_of(given) not in self._new_storages:
+            if not _storage_of(given) or (place := place_of(given)) in self._tensors:
+                return
+            self._bytes += given.nbytes
+            if (
+                self._bytes > 1 << 26
+                and self._bytes > _MOST_SHARE_OF_FREE_MEMORY * free_host_bytes()
+            ):
+                raise AbandonedError(
+                    f"The loss writes in place to {self._bytes / 2**30:.3g} GiB of tensors or more, "
+                    "and the host has no room for the copies that would undo that."
+                )
+            self._tensors[place] = given, given.detach(), given.detach().to("cpu", copy=True)
+
+
+_MADE_FROM_PYTHON = torch.ops.aten.lift_fresh.default
+
+
+def place_of(tensor: Tensor) -> object:
+    """Which elements of which memory it is."""
+    return _storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _storage_of(value: object) -> int | None:
+    is_dense = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_meta
+    return torch._C._storage_id(value) if is_dense else None  # type: ignore[attr-defined]
+
+
+@cache
+def _written_by(func: Any) -> list[tuple[int, str, int | None]]:
+    """The position and the name of each argument that it changes, and of a flag that this needs."""
+    if not hasattr(func, "_schema") or func.namespace in _UNWATCHED_NAMESPACES:
+        return []
+    return list(_written(func._schema.arguments))
+
+
+def _written(arguments: list[Any]) -> Iterator[tuple[int, str, int | None]]:
+    training = next(
+        (i for i, argument in enumerate(arguments) if argument.name == "training"), None
+    )
+    for index, argument in enumerate(arguments):
+        if argument.is_write or "Generator" in str(argument.type):
+            yield index, argument.name, None
+        elif argument.name in _RUNNING_STATISTICS and training is not None:
+            yield index, argument.name, training
