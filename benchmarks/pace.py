@@ -1,85 +1,84 @@
-"""What does the lens cost when it sets its own pace?
+"""All that the lens adds to a run with its default settings, against the bound on that.
 
-    python -m benchmarks.pace DATA.jsonl
+    python -m benchmarks.pace DATA.jsonl --model Llama-narrow --rows 2 --length 32
 
-The loop times its own forward, backward and optimiser calls, and its calls of the lens. What the
-hooks add to the passes is the excess of sampled steps over the others, and counts as the lens's.
-Times are CPU seconds on one thread. The probes outside the budget are counted in passes.
+A bare copy trains on the same batches in turns, a step each. The lens's side is timed from before
+the `Lens` is made until it has closed. Times are by the clock, on one thread.
 """
 
 import argparse
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
-from time import process_time
+from time import perf_counter
 
-import numpy as np
 import torch
 from torch import Tensor
 
-import trl_lens
-from benchmarks.pretrained import METHODS, MODELS, Batch, batches, load, loss_of
-from trl_lens.schema.frames import Floats
-
-EARLY_RATE_PROBES = (20, 40, 80, 160)
+from benchmarks.pretrained import METHODS, MODELS, RANDOM_MODELS, Batch, batches, load, loss_of
+from trl_lens import Lens, read
+from trl_lens.probes.time_budget import GRACE_SECONDS
 
 
-def measure(name: str, method: str, arguments: argparse.Namespace) -> str:
-    model, optimizer = load(name, method)
-    stream = batches(name, arguments.data, arguments.rows, arguments.length)
-    replays: Counter[tuple[int, bool]] = Counter()
-    times: list[Floats] = []
+def measure(method: str, arguments: argparse.Namespace, folder: Path) -> str:
+    (model, optimizer), (bare, bare_optimizer) = (load(arguments.model, method) for _ in range(2))
+    seconds: dict[str, float] = {"bare": 0, "watched": 0}
+    passes: Counter[bool] = Counter()
+
+    @contextmanager
+    def timing(side: str) -> Iterator[None]:
+        started = perf_counter()
+        yield
+        seconds[side] += perf_counter() - started
 
     def replay(batch: Batch) -> Tensor:
-        replays[len(times) + 1, torch.is_grad_enabled()] += 1
+        passes[torch.is_grad_enabled()] += 1
         return loss_of(model, batch)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(arguments.logdir or scratch, f"{name}-{method}")
-        # A short probe batch keeps the benchmark short, and changes no count of passes.
-        probe_batch = next(batches(name, arguments.data, 1, 32))
-        with trl_lens.Lens(
-            model,
-            optimizer,
-            save_path=folder,
-            time_budget=arguments.budget,
-            probe_batch=probe_batch,
-        ) as lens:
-            for batch in islice(stream, arguments.steps):
-                marks = [process_time()]
-                (loss := loss_of(model, batch)).backward()
-                marks.append(process_time())
-                lens.after_backward(loss, replay=partial(replay, batch))
-                marks.append(process_time())
-                optimizer.step()
-                optimizer.zero_grad()
-                marks.append(process_time())
-                lens.after_step()
-                times.append(np.diff([*marks, process_time()]))
-        drawn = trl_lens.read(folder)["."].table("fidelity")["step"]
-    passes, before, updates, after = np.array(times).T
-    steps = np.arange(1, len(times) + 1)
-    sampled, probing = steps % 10 == 0, np.isin(steps, EARLY_RATE_PROBES)
-    hooks = max(passes[sampled].mean() - passes[~sampled][1:].mean(), 0) * sampled.sum()
-    rate_probes = (before[probing] - np.median(before[sampled & ~probing])).sum()
-    own = before.sum() + after.sum() + hooks - rate_probes
-    training = passes.sum() + updates.sum() - hooks
-    closing = len(times) + 1
-    return (
-        f"| {name} | {method} | {len(steps)} | {arguments.budget:.0%} | {own / training:.1%} "
-        f"| {(drawn < len(steps)).sum()} | {replays[EARLY_RATE_PROBES[0], False]} "
-        f"| {replays[closing, False]} and {replays[closing, True]} |"
-    )
+    stream = batches(arguments.model, arguments.data, arguments.rows, arguments.length)
+    with timing("watched"):
+        lens = Lens(model, optimizer, save_path=folder, time_budget=arguments.budget)
+    for batch in islice(stream, arguments.steps):
+        with timing("bare"):
+            torch.autograd.backward(loss_of(bare, batch))
+            bare_optimizer.step()
+            bare_optimizer.zero_grad()
+        # The lens would take the bare copy's turn for training time, and spend a share of it.
+        assert lens._recorder
+        lens._recorder.clock.restart()
+        with timing("watched"):
+            (loss := loss_of(model, batch)).backward()
+            lens.after_backward(loss, replay=partial(replay, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+            lens.after_step()
+    with timing("watched"):
+        lens.__exit__(None, None, None)
+    run, training = read(folder)["."], seconds["bare"]
+    own = run.table("machine")["lens_seconds"].sum() + run.table("cost")["seconds"].sum()
+    paths = run.table("fidelity").query("plane == 'path'")
+    cells = [
+        f"{arguments.model}, {method}",
+        f"{training:.0f} s",
+        f"{seconds['watched'] - training:.1f} s",
+        f"{own:.1f} s",
+        f"{arguments.budget * training + GRACE_SECONDS:.1f} s",
+        f"{passes[False]} and {passes[True]}",
+        ", ".join(f"{row.step} ({row.error:.1%})" for row in paths.itertuples()),
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="JSON lines with a prompt and a completion")
-    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
-    parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
-    parser.add_argument("--steps", type=int, default=31)
+    parser.add_argument("--model", default="SmolLM2-135M", choices=[*MODELS, *RANDOM_MODELS])
+    parser.add_argument("--methods", nargs="+", default=["lora"], choices=METHODS)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--rows", type=int, default=4)
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--logdir", type=Path, help="Keep the runs here")
@@ -87,11 +86,12 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     print(
-        "| Model | Method | Steps | Budget | Spent | Surfaces on the way | Passes of a rate probe "
-        "| Closing passes, forward and with a gradient |\n" + "|---" * 8 + "|"
+        "| Model | Training | Added | By its own count | Bound | Passes, without and with a "
+        "gradient | Path planes, with their errors |\n" + "|---" * 7 + "|"
     )
-    for name, method in product(arguments.models, arguments.methods):
-        print(measure(name, method, arguments), flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for method in arguments.methods:
+            print(measure(method, arguments, Path(arguments.logdir or scratch, method)), flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import METRICS, RESUMES, STEPS
 from trl_lens.settings import Arguments, SettingError, Settings, checked_first_step
 from trl_lens.training import wrappers
-from trl_lens.training.batches import end_tokens_of
+from trl_lens.training.batches import end_tokens_of, shifts_labels
 from trl_lens.training.plain_loop import Compute, Losses, batch_of, number_of
 from trl_lens.training.resuming import restored_state
 from trl_lens.training.setup import Setup, default_folder
@@ -56,6 +56,7 @@ class Lens:
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         if not optimizers:
             raise SettingError("optimizer=[] is not valid: the list needs at least one optimiser.")
+        self._is_causal = isinstance(model, nn.Module) and shifts_labels(model)
         steps_done = checked_first_step(first_step) - 1
         self._open(
             model,
@@ -190,7 +191,7 @@ class Lens:
         return [loss for loss, _ in self._calls if loss is not None]
 
     def _batch(self, settings: Settings) -> Batch:
-        return batch_of(self._calls, settings.probe_batch)
+        return batch_of(self._calls, settings.probe_batch, causal=self._is_causal)
 
 
 def _setup(model: nn.Module, given: list[Optimizer], settings: Settings, steps_done: int) -> Setup:

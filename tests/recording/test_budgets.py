@@ -5,8 +5,8 @@ import torch
 
 from tests.support.models import regression_batch, residual_stack
 from tests.support.recording import train
-from trl_lens.probes import budgets
-from trl_lens.probes.budgets import Job, TimeBudget
+from trl_lens.probes import time_budget
+from trl_lens.probes.time_budget import Job, TimeBudget
 
 
 @pytest.mark.parametrize("routine", [0.0, 0.02])
@@ -16,7 +16,7 @@ def test_paced_jobs_stay_within_the_budget_and_none_starves(
 ):
     """On a pretend clock that counts only the lens's time, with steps of one second."""
     clock = [0.0]
-    monkeypatch.setattr(budgets, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(time_budget, "perf_counter", lambda: clock[0])
     budget = TimeBudget(0.05)
     costs, ran = {Job.SURFACE: surface, Job.CURVATURE: curvature, Job.OBJECTIVES: 2}, set()
     for step in range(1, 60_000):
@@ -38,9 +38,9 @@ def test_paced_jobs_stay_within_the_budget_and_none_starves(
 )
 def test_only_routine_work_overruns_a_budget(share, routine, told, monkeypatch):
     clock = iter([0.0, 50.0])
-    monkeypatch.setattr(budgets, "perf_counter", lambda: next(clock))
+    monkeypatch.setattr(time_budget, "perf_counter", lambda: next(clock))
     budget = TimeBudget(share)
-    with budget.spending(Job.UNPACED):
+    with budget.spending(Job.EARLY):
         pass
     budget.count_step(1.0, 50 + routine)
     assert budget.overrun() == ""
@@ -56,7 +56,8 @@ def test_the_pace_follows_the_probe_batch_from_the_start(
 ):
     """On a pretend clock, which only a pass moves: by a second a row."""
     clock, model = [0.0], residual_stack()
-    for module in (time, budgets):
+    monkeypatch.setattr(time_budget, "GRACE_SECONDS", 10)
+    for module in (time, time_budget):
         monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
 
     def loss_of(batch):

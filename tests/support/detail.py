@@ -7,7 +7,8 @@ ROUGHLY = {
     "surfaces": {"trl_lens.probes.landscape.drawing.MOST_EVALUATIONS": 17},
     "curvature": {
         "trl_lens.probes.landscape.curvature._MOST_PRODUCTS": 4,
-        "trl_lens.probes.landscape.curvature._MOST_PRODUCTS_FOR_EDGE": 2,
+        "trl_lens.probes.landscape.curvature._LEAST_PRODUCTS": 4,
+        "trl_lens.probes.landscape.curvature._MOST_PRODUCTS_FOR_EDGE": 4,
     },
     # Each chart is still drawn once.
     "report": {"trl_lens.report.archive._BUDGET_BYTES": 0},
@@ -16,7 +17,9 @@ ROUGHLY = {
 
 @contextmanager
 def detail(in_full):
+    """Nor does what is measured depend on how quick the machine is."""
     with ExitStack() as patches:
+        patches.enter_context(mock.patch("trl_lens.probes.time_budget.GRACE_SECONDS", 1e6))
         for part in ROUGHLY.keys() - in_full:
             for name, value in ROUGHLY[part].items():
                 patches.enter_context(mock.patch(name, value))

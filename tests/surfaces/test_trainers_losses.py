@@ -5,8 +5,9 @@ import torch
 import transformers as tf
 
 from tests.support.recording import failures, only_run
-from tests.support.trainers import tiny_trainer
+from tests.support.trainers import KINDS, tiny_trainer
 from trl_lens import TrainingMonitor
+from trl_lens.trainers.patches import patched
 
 
 def drawn(kind, folder, settings=None, **arguments):
@@ -105,3 +106,25 @@ def test_the_closing_surface_is_at_the_last_weights_not_the_best(tmp_path):
 def test_the_rate_probe_waits_for_warm_up(tmp_path):
     _, run = drawn("trainer", tmp_path, {"enable_3d": False}, max_steps=46, warmup_steps=15)
     assert run.table("rate_probe")["step"].unique().tolist() == [26, 46]
+
+
+def test_grpo_keeps_the_samplers_gap_that_training_had(tmp_path):
+    """As with vLLM, whose log-probabilities differ a little from the trainer's."""
+
+    class Sampled(KINDS["grpo"][0]):
+        def _generate_and_score_completions(self, inputs):
+            rollout = super()._generate_and_score_completions(inputs)
+            gap = 0.3 * (rollout["advantages"] > 0)[:, None]
+            return rollout | {"sampling_per_token_logps": rollout["old_per_token_logps"] - gap}
+
+        def compute_loss(self, *arguments, **keywords):
+            with patched(self, use_vllm=True):
+                return super().compute_loss(*arguments, **keywords)
+
+    options = {"vllm_importance_sampling_mode": "token_truncate", "loss_type": "grpo"}
+    options |= {"num_iterations": 2, "max_steps": 1, "learning_rate": 0.01}
+    _, run = drawn("grpo", tmp_path, base=Sampled, disable_dropout=True, **options)
+    (trained,) = run.table("steps")["loss"]
+    assert abs(trained) > 0.01
+    centre = run.table("surface").query("x == 0 and y == 0")["loss"].iloc[0]
+    assert centre == pytest.approx(trained, rel=1e-3)

@@ -13,7 +13,7 @@ from trl_lens.anatomy.anatomy import Anatomy
 from trl_lens.checkpoints import loading
 from trl_lens.checkpoints.finding import Checkpoints
 from trl_lens.checkpoints.paths import check_adapters, read_path
-from trl_lens.probes.budgets import CopyBudget
+from trl_lens.probes.copy_budget import CopyBudget
 from trl_lens.probes.landscape.drawing import SurfaceSampler
 from trl_lens.probes.landscape.slope import check_slope
 from trl_lens.probes.replay import replaying

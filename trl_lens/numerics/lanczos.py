@@ -32,6 +32,8 @@ class Spectrum:
     """(2, size): the unit eigenvectors of the top and of the bottom."""
     error: float
     """A bound on the distance of either from an eigenvalue, as a share of the larger of them."""
+    top_error: float
+    """The same for the top alone."""
 
 
 def lanczos(
@@ -79,8 +81,9 @@ def lanczos(
         used += 1
         del image
     _rotate(basis, ends)
-    scale = max(abs(top), abs(bottom))
-    return Spectrum(top, bottom, basis[:2], max(*residuals, asymmetry) / scale if scale else 0.0)
+    scale = max(abs(top), abs(bottom)) or math.inf
+    errors = (max(*each, asymmetry) / scale for each in (residuals, residuals[:1]))
+    return Spectrum(top, bottom, basis[:2], *errors)
 
 
 def length_of(vector: Tensor, space: Space) -> float:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from trl_lens.probes.budgets import Job
 from trl_lens.probes.probe import Probe, Request
 from trl_lens.probes.replay import replaying
+from trl_lens.probes.time_budget import Job
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import ACCUMULATION
 from trl_lens.training.step import NotMeasuredError, Step
@@ -21,7 +21,7 @@ class Accumulation(Probe):
     _done = False
 
     def request(self, step: Step) -> Request | None:
-        return None if self._done or len(step.batch.micro_batches) < 2 else Request(Job.UNPACED)
+        return None if self._done or len(step.batch.micro_batches) < 2 else Request(Job.EARLY)
 
     def run(self, step: Step, job: Job) -> Iterator[Frame]:
         batches, self._done = step.batch.micro_batches, True

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
-from trl_lens.probes.budgets import Job
 from trl_lens.probes.passes import as_trained, gradients_of
 from trl_lens.probes.probe import Probe, Request
+from trl_lens.probes.time_budget import Job
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import RESIDUALS
 from trl_lens.training.step import Step

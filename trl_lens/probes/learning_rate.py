@@ -1,23 +1,23 @@
 """The loss along the recent direction of travel, which says whether the learning rate suits."""
 
-import time
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trl_lens.probes.budgets import Job
 from trl_lens.probes.probe import Probe, ProbeContext, Request
-from trl_lens.probes.replay import replaying
-from trl_lens.schema.frames import Frame
+from trl_lens.probes.replay import ReplayContext, replaying
+from trl_lens.probes.time_budget import Job
+from trl_lens.schema.frames import MISSING, Frame
 from trl_lens.schema.tables import RATE_PROBE, WHOLE_MODEL
 from trl_lens.training.step import NotMeasuredError, Step
-from trl_lens.training.weights import Weights
+from trl_lens.training.weights import Direction, Weights
 
 _WINDOW = 10
 _FIRST_STEP = 20
-_UNPACED_PROBES = 4
+_EARLY_PROBES = 4
 
 _MULTIPLES = (-1, -0.5, 0, 0.5, 1, 2, 4, 8, 16, 32)
 _GROUP_MULTIPLES = (-0.5, 0, 0.5, 2, 8)
@@ -51,7 +51,7 @@ class LearningRateProbe(Probe):
     def request(self, step: Step) -> Request | None:
         if self._anchor is None or not (ordinal := self._ordinal(step.number)):
             return None
-        return Request(Job.UNPACED if ordinal <= _UNPACED_PROBES else Job.FIXED)
+        return Request(Job.EARLY if ordinal <= _EARLY_PROBES else Job.FIXED)
 
     def run(self, step: Step, job: Job) -> Iterator[Frame]:
         anchor, self._anchor = self._anchor, None
@@ -59,18 +59,26 @@ class LearningRateProbe(Probe):
         travel = self.weights.split(anchor)
         for piece, value in zip(travel, self.weights.values(), strict=True):
             piece.neg_().add_(value.cpu())
-        rows = []
-        with replaying(self.weights, step.batch.replay, "learning-rate probe") as replay:
-            started = time.perf_counter()
-            here = replay.loss()
-            for group, members in _groups(self.weights).items():
+        groups, seconds = _groups(self.weights), self.context.time.seconds_for(job)
+        with replaying(self.weights, step.batch.replay, "learning-rate probe", seconds) as replay:
+            losses = {(WHOLE_MODEL, k): loss for k, loss in _along(replay, travel).items()}
+            parts = {group: members for group, members in groups.items() if group != WHOLE_MODEL}
+            passes = len(parts) * (len(_GROUP_MULTIPLES) - 1)
+            for group, members in parts.items() if replay.affords(1, 0, passes) == passes else ():
                 direction = [d if i in members else torch.zeros(()) for i, d in enumerate(travel)]
-                multiples = _MULTIPLES if group == WHOLE_MODEL else _GROUP_MULTIPLES
-                rows += [(group, k, replay.loss((k, direction)) if k else here) for k in multiples]
-            each = (time.perf_counter() - started) / replay.evaluations
+                for k in _GROUP_MULTIPLES:
+                    losses[group, k] = replay.loss((k, direction)) if k else losses[WHOLE_MODEL, 0]
+            each = replay.pass_seconds()
         self.context.time.expect(each, Job.OBJECTIVES, Job.TRACING, Job.PUBLISHING)
-        groups, ks, losses = zip(*rows, strict=True)
-        yield RATE_PROBE.at(step.number, group=groups, k=ks, loss=losses)
+        rows = [(g, k) for g in groups for k in (_GROUP_MULTIPLES if g in parts else _MULTIPLES)]
+        names, ks = zip(*rows, strict=True)
+        values = [losses.get(row, MISSING) for row in rows]
+        yield RATE_PROBE.at(step.number, group=names, k=ks, loss=values)
+        if len(losses) < len(rows):
+            yield step.gap(
+                "rate_probe.loss",
+                "time_budget left no room for groups of blocks, or for all the multiples.",
+            )
 
     def _ordinal(self, step: int) -> int:
         """Which probe falls on `step`, counted from 1, or 0."""
@@ -78,6 +86,20 @@ class LearningRateProbe(Probe):
         return (
             multiple.bit_length() if multiple > 0 and not rest and multiple.bit_count() == 1 else 0
         )
+
+
+def _along(replay: ReplayContext, travel: Direction) -> dict[float, float]:
+    """The loss downhill until it turns up, which finds the best multiple. Then as time allows."""
+    losses: dict[float, float] = {0: replay.loss()}
+    for before, k in pairwise(k for k in _MULTIPLES if k == 0 or k >= 1):
+        losses[k] = replay.loss((k, travel))
+        if not losses[k] < losses[before]:
+            break
+    for k in _MULTIPLES:
+        is_downhill = k == -1 and not losses[1] < losses[0]
+        if k not in losses and (is_downhill or replay.affords(1, 0, 1)):
+            losses[k] = replay.loss((k, travel))
+    return losses
 
 
 def _groups(weights: Weights) -> dict[str, set[int]]:

@@ -8,9 +8,9 @@ import numpy as np
 from trl_lens.numerics.sketches import sketch_each
 from trl_lens.numerics.stacking import norms
 from trl_lens.numerics.tensors import joined, to_host
-from trl_lens.probes.budgets import Job
 from trl_lens.probes.probe import Probe, ProbeContext, Request
 from trl_lens.probes.replay import ReplayContext, replaying
+from trl_lens.probes.time_budget import Job
 from trl_lens.schema.frames import MISSING, Floats, Frame
 from trl_lens.schema.tables import OBJECTIVE_COSINES, OBJECTIVES, WHOLE_MODEL
 from trl_lens.training.step import Loss, Step
@@ -32,8 +32,9 @@ class Objectives(Probe):
 
     def request(self, step: Step) -> Request | None:
         asked = self.settings.plots_at(step.number)
-        wanted = self._has_terms and (asked or step.sampled)
-        return Request(Job.OBJECTIVES, can_wait=not asked) if wanted else None
+        if not self._has_terms or not (asked or step.sampled):
+            return None
+        return Request(Job.ORDERED) if asked else Request(Job.OBJECTIVES, can_wait=True)
 
     def run(self, step: Step, job: Job) -> Iterator[Frame]:
         if not self._has_terms or self._measured_at == step.number:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from trl_lens.measurements.measurement import Context, Reading
-from trl_lens.probes.budgets import CopyBudget, Job, TimeBudget
+from trl_lens.probes.copy_budget import CopyBudget
+from trl_lens.probes.probe_batch import ProbeBatch
+from trl_lens.probes.time_budget import Job, TimeBudget
 from trl_lens.schema.frames import Frame
 from trl_lens.training.step import NotMeasuredError, Step
 
@@ -15,6 +17,7 @@ from trl_lens.training.step import NotMeasuredError, Step
 class ProbeContext(Context):
     time: TimeBudget
     copies: CopyBudget
+    probe_batch: ProbeBatch
     measuring_blocks: Callable[[Step], AbstractContextManager[None]]
     """Records the passes made inside it as the step's. All ranks must take part."""
 

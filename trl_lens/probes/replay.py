@@ -1,7 +1,10 @@
 """Evaluates a replayed loss at other weights than the model's own."""
 
+import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from statistics import median
 from typing import NoReturn, TypeVar
 
 import torch
@@ -37,6 +40,7 @@ class ReplayContext:
         guard: Guard,
         randomness: RandomState,
         bar: "tqdm[NoReturn]",
+        deadline: float,
     ) -> None:
         self.weights = weights
         self.objective = objective
@@ -45,7 +49,9 @@ class ReplayContext:
         """The real weights."""
         self.evaluations = 0
         self._guard, self._randomness = guard, randomness
-        self._bar = bar
+        self._bar, self._deadline = bar, deadline
+        self._timings: dict[bool, list[tuple[bool, float]]] = {False: [], True: []}
+        """Without a gradient and with: whether each pass was watched, and its seconds."""
         self._substitutes: list[Tensor] = []
         self._ranks = weights.ranks
         mean_weight = self._ranks.total(objective.weight, "a batch's weight") / self._ranks.size
@@ -55,7 +61,8 @@ class ReplayContext:
 
     def loss(self, *offsets: Offset) -> float:
         """The loss at the real weights plus each `length * direction`."""
-        return self.loss_with(self._displaced(offsets))
+        with self._timed(with_gradient=False):
+            return self._loss_with(self._displaced(offsets))
 
     def loss_at(self, point: Direction) -> float:
         """The loss at other weights, such as a snapshot on the host."""
@@ -65,13 +72,45 @@ class ReplayContext:
 
     def loss_with(self, tensors: Direction) -> float:
         """The loss with `tensors`, which match the parameters in device and dtype, as weights."""
+        with self._timed(with_gradient=False):
+            return self._loss_with(tensors)
+
+    def gradient(self, *offsets: Offset, of: Loss | None = None) -> tuple[float, list[Tensor]]:
+        """The loss and its gradient."""
+        with self._timed(with_gradient=True):
+            return self._gradient(offsets, of)
+
+    def terms(self) -> Mapping[str, Loss]:
+        return self.inspect(self.objective.terms)
+
+    def inspect(self, work: Callable[[], T], *, is_typical: bool = False) -> T:
+        """The result of any other `work` that may run the model, at the weights last used."""
+        with self._one_pass(is_typical=is_typical):
+            return work()
+
+    def pass_seconds(self, *, with_gradient: bool = False) -> float:
+        """On this rank so far. A pass that was watched counts only while there is no other."""
+        timings = self._timings[with_gradient] or self._timings[not with_gradient]
+        return median([s for watched, s in timings if not watched] or [s for _, s in timings])
+
+    def affords(self, share: float, least: int, most: int, *, with_gradient: bool = False) -> int:
+        """How many passes fit into a `share` of the time that is left. All ranks must ask."""
+        left = share * (self._deadline - time.perf_counter())
+        fitting = left / max(self.pass_seconds(with_gradient=with_gradient), 1e-9)
+        return min(self._ranks.gather(int(min(max(fitting, least), most)), "the time left"))
+
+    def reset(self) -> None:
+        """Point the parameters at the real weights, and free the substitutes."""
+        self._point_at(self.centre)
+        self._substitutes = []
+
+    def _loss_with(self, tensors: Direction) -> float:
         self._point_at(tensors)
         with torch.no_grad(), self._one_pass():
             loss = self.objective.loss().mean()
         return self._mean(loss)
 
-    def gradient(self, *offsets: Offset, of: Loss | None = None) -> tuple[float, list[Tensor]]:
-        """The loss and its gradient."""
+    def _gradient(self, offsets: tuple[Offset, ...], of: Loss | None) -> tuple[float, list[Tensor]]:
         self._point_at(self._displaced(offsets))
         with torch.enable_grad(), self._one_pass():
             loss = (of or self.objective.loss)().mean()
@@ -90,18 +129,11 @@ class ReplayContext:
                 torch.distributed.all_reduce(piece)
         return self._mean(loss), gradient
 
-    def terms(self) -> Mapping[str, Loss]:
-        return self.inspect(self.objective.terms)
-
-    def inspect(self, work: Callable[[], T]) -> T:
-        """The result of any other `work` that may run the model, at the weights last used."""
-        with self._one_pass(is_typical=False):
-            return work()
-
-    def reset(self) -> None:
-        """Point the parameters at the real weights, and free the substitutes."""
-        self._point_at(self.centre)
-        self._substitutes = []
+    @contextmanager
+    def _timed(self, *, with_gradient: bool) -> Iterator[None]:
+        watched, started = self._guard.watches(with_gradient), time.perf_counter()
+        yield
+        self._timings[with_gradient].append((watched, time.perf_counter() - started))
 
     @contextmanager
     def _one_pass(self, *, is_typical: bool = True) -> Iterator[None]:
@@ -151,8 +183,14 @@ class ReplayContext:
 
 
 @contextmanager
-def replaying(weights: Weights, source: Replay | str, task: str) -> Iterator[ReplayContext]:
-    """It leaves no trace, even if its user fails. Long work shows a bar named `task`."""
+def replaying(
+    weights: Weights, source: Replay | str, task: str, seconds: float = math.inf
+) -> Iterator[ReplayContext]:
+    """It leaves no trace, even if its user fails. Long work shows a bar named `task`.
+
+    Its user should be done within `seconds`, and learns from `affords` what fits.
+    """
+    deadline = time.perf_counter() + seconds
     if isinstance(source, str):
         raise NotMeasuredError(source)
     if not weights.size:
@@ -172,7 +210,7 @@ def replaying(weights: Weights, source: Replay | str, task: str) -> Iterator[Rep
             disable=weights.ranks.index > 0,
         ) as bar,
     ):
-        replay = ReplayContext(weights, objective, guard, randomness, bar)
+        replay = ReplayContext(weights, objective, guard, randomness, bar, deadline)
         try:
             yield replay
         finally:

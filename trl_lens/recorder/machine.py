@@ -8,7 +8,7 @@ from functools import cache
 import psutil
 import torch
 
-from trl_lens.probes.budgets import STEPS_BEFORE_JUDGING, TimeBudget
+from trl_lens.probes.time_budget import STEPS_BEFORE_JUDGING, TimeBudget
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import MACHINE
 from trl_lens.training.step import Step
@@ -34,6 +34,11 @@ class StepClock:
         self._steps = 0
         self._lens_seconds = self._entered = 0.0
         self.restart()
+
+    @property
+    def uncounted_seconds(self) -> float:
+        """The lens's time since the last step ended."""
+        return self._lens_seconds
 
     def __enter__(self) -> None:
         self._entered = time.perf_counter()

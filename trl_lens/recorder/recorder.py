@@ -13,9 +13,11 @@ from torch import Tensor
 from trl_lens.measurements.measurement import NOTHING_TRAINABLE
 from trl_lens.measurements.supervision import TOKENS
 from trl_lens.numerics.tensors import device_of
-from trl_lens.probes.budgets import CopyBudget, Job, TimeBudget
+from trl_lens.probes.copy_budget import CopyBudget
 from trl_lens.probes.incidents.incidents import Incidents
 from trl_lens.probes.probe import ProbeContext
+from trl_lens.probes.probe_batch import ProbeBatch
+from trl_lens.probes.time_budget import Job, TimeBudget
 from trl_lens.ranks.group import Ranks
 from trl_lens.recorder.collector import Collector
 from trl_lens.recorder.dispatcher import SinkDispatcher
@@ -28,8 +30,9 @@ from trl_lens.recorder.startup import find_blocks, open_sinks, start_of, survey,
 from trl_lens.recorder.steering import Steering
 from trl_lens.recorder.termination import Termination
 from trl_lens.schema.frames import MISSING
-from trl_lens.schema.tables import EVENTS, GRADIENTS, MACHINE, METRICS, PATH, STEPS, SURFACE
+from trl_lens.schema.tables import COST, EVENTS, GRADIENTS, MACHINE, METRICS, PATH, STEPS, SURFACE
 from trl_lens.settings import SettingError
+from trl_lens.sinks import console
 from trl_lens.sinks.sink import logger
 from trl_lens.steering.orders import RATE_SCALE
 from trl_lens.training.random_state import RandomState
@@ -51,10 +54,10 @@ class Passes(NamedTuple):
 
 def open_recorder(describe: Callable[[], Setup]) -> "Recorder | None":
     """Every rank must call this. Only a `SettingError` is raised."""
-    ranks = Ranks()
+    ranks, started = Ranks(), time.perf_counter()
     try:
         ranks = Ranks.connect()
-        return Recorder(with_first_settings(describe(), ranks), ranks)
+        return Recorder(with_first_settings(describe(), ranks), ranks, started)
     except Exception as error:
         ranks.close()
         if isinstance(error, SettingError):
@@ -69,7 +72,7 @@ class Recorder:
     Every rank has one, and the first writes. Nothing but the constructor raises.
     """
 
-    def __init__(self, setup: Setup, ranks: Ranks) -> None:
+    def __init__(self, setup: Setup, ranks: Ranks, started: float) -> None:
         self._setup, self._ranks, self.settings = setup, ranks, setup.settings
         self._anatomy, self._layout = survey(setup, ranks)
         self._published_at = self.steps_done = setup.steps_done
@@ -80,6 +83,7 @@ class Recorder:
         self._device, self._time = device_of(setup.model), TimeBudget(self.settings.time_budget)
         self._failures = Failures(ranks, dispatcher)
         self._collector = Collector(ranks, self._failures, dispatcher)
+        self._probe_batch = ProbeBatch(setup.settings, self._time, ranks)
         self._trainable = TrainableParameters(self._anatomy.model)
         context = self._context()
         self._measuring = Measuring(context, self._collector, self._failures)
@@ -93,6 +97,7 @@ class Recorder:
         self._has_complained = False
         self._termination = Termination(self._terminated) if dispatcher.speaks else None
         self.event("started")
+        self._time.count_outside_steps(self._note_cost("start-up", started))
         self.clock = StepClock(self._time, self._device)
 
     @property
@@ -145,7 +150,7 @@ class Recorder:
             if step is None:
                 return
             self._after_update(
-                step, self._schedule | ({SURFACE.name: Job.SURFACE} if ordered else {}), ordered
+                step, self._schedule | ({SURFACE.name: Job.ORDERED} if ordered else {}), ordered
             )
         self._last_step = step
         measuring, collector = self._measuring, self._collector
@@ -198,7 +203,8 @@ class Recorder:
 
     def close(self, error: BaseException | None = None, *, probes: bool = True) -> None:
         """End the run, with the closing `probes` unless it ended in `error`."""
-        self.dispatcher.step = self.steps_done
+        self.dispatcher.step, before = self.steps_done, self._time.lens_seconds
+        started = time.perf_counter() - self.clock.uncounted_seconds
         with self.dispatcher.containing("control"):
             self.steering.close()
         self._measuring.unhook()
@@ -220,7 +226,26 @@ class Recorder:
                     self.event("failed", f"{type(error).__name__}: {error}")
             if self.diagnosis:
                 self.diagnosis.conclude()
+            published = time.perf_counter()
+            closing = self._note_cost("closing", started)
             self.dispatcher.publish()
+            closing += self._note_cost("last report", published)
+            self._time.count_outside_steps(closing - (self._time.lens_seconds - before))
+            self._tell_cost(closing)
+
+    def _note_cost(self, part: str, since: float) -> float:
+        seconds = time.perf_counter() - since
+        self.dispatcher.write([COST.at(self.steps_done, part=part, seconds=seconds)])
+        return seconds
+
+    def _tell_cost(self, closing_seconds: float) -> None:
+        if self.diagnosis and self._time.training_seconds:
+            excess = self._time.excess()
+            console.tell_cost(
+                self._time.lens_seconds, self._time.training_seconds, closing_seconds, excess
+            )
+            if excess:
+                self.dispatcher.gap("time_budget", excess)
 
     def _make_step(self, passes: Passes, random_state: RandomState, moved: bool) -> Step:
         number, samples_at = self.dispatcher.step, self.steering.settings.samples_at
@@ -239,11 +264,11 @@ class Recorder:
             self._collect("an update", None)
         self._scheduler.after_update(step, schedule)
         overdue = step.number - self._published_at >= _STEPS_BETWEEN_PUBLISHING
-        has_news = overdue or schedule.get(SURFACE.name) is Job.SURFACE
+        has_news = overdue or schedule.get(SURFACE.name) in (Job.SURFACE, Job.EARLY)
         if plots or (has_news and self._time.allows(Job.PUBLISHING)):
             self._published_at = step.number
             self._catch_up()
-            with self._time.spending(Job.PUBLISHING):
+            with self._time.spending(Job.ORDERED if plots else Job.PUBLISHING):
                 self.dispatcher.publish()
 
     def _collect(self, topic: str, schedule: Schedule | None) -> list[Schedule | None]:
@@ -289,6 +314,7 @@ class Recorder:
             self._blocks,
             self._time,
             copies,
+            self._probe_batch,
             lambda step: self._measuring.measuring_blocks(step),
         )
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from trl_lens.anatomy.hooks import Hooks
 from trl_lens.probes.accumulation import Accumulation
-from trl_lens.probes.budgets import Job
 from trl_lens.probes.eager_pass import EagerPass
 from trl_lens.probes.guard.signals import holding_signals
 from trl_lens.probes.incidents.incidents import Incidents
@@ -15,6 +14,7 @@ from trl_lens.probes.landscape.surfaces import Surfaces
 from trl_lens.probes.learning_rate import LearningRateProbe
 from trl_lens.probes.objectives import Objectives
 from trl_lens.probes.probe import Probe, ProbeContext
+from trl_lens.probes.time_budget import Job
 from trl_lens.recorder.collector import Collector
 from trl_lens.recorder.dispatcher import SinkDispatcher
 from trl_lens.recorder.failures import Failures
@@ -65,7 +65,7 @@ class ProbeScheduler:
         self._open_incident = None
         if incidents and self._failures.attempt(incidents.name, incidents.notice, totals):
             self._open_incident = incidents
-            with holding_signals(), self._time.spending(Job.UNPACED):
+            with holding_signals(), self._time.spending(Job.EARLY):
                 self._failures.attempt_together(
                     incidents.name, partial(incidents.investigate, step, hooks)
                 )

@@ -104,6 +104,7 @@ FIDELITY = Table(
     random_walk_variance=NUMBER,
     evaluations=COUNT,
     seconds=NUMBER,
+    batch_share=NUMBER,
 )
 CURVATURE = Table(
     "curvature",
@@ -114,6 +115,7 @@ CURVATURE = Table(
     grad_norm=NUMBER,
     stability=NUMBER,
     stability_limit=NUMBER,
+    batch_share=NUMBER,
 )
 RATE_PROBE = Table("rate_probe", group=TEXT, k=NUMBER, loss=NUMBER)
 ACCUMULATION = Table("accumulation", micro_batch=INDEX, batches=COUNT, own_loss=NUMBER)
@@ -152,6 +154,7 @@ BLOCKS = Table("blocks", block=TEXT, tower=TEXT, depth=INDEX)
 SETTINGS = Table("settings", name=TEXT, value=TEXT)
 METRICS = Table("metrics", name=TEXT, value=NUMBER)
 SCALARS = Table("scalars", name=TEXT, value=NUMBER)
+COST = Table("cost", part=TEXT, seconds=NUMBER)
 EVENTS = Table("events", kind=TEXT, detail=TEXT, time=NUMBER)
 FINDINGS = Table(
     "findings",

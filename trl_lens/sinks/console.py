@@ -18,5 +18,13 @@ def summarise(diagnosis: Diagnosis) -> None:
     _say("\n  ".join(lines + prose.outlook_lines(diagnosis.outlook, with_reason=False)))
 
 
+def tell_cost(lens: float, training: float, closing: float, excess: str) -> None:
+    """In seconds."""
+    _say(
+        f"It added {lens:,.1f} s to {training:,.1f} s of training ({lens / training:.1%}), "
+        f"{closing:,.1f} s of that after the last step. {excess}".rstrip()
+    )
+
+
 def _say(text: str) -> None:
     tqdm.write(f"trl-lens: {text}", file=sys.stderr)

@@ -39,13 +39,17 @@ def setup_of(trainer: Trainer, settings: Settings, run_id: str) -> Setup:
         description=_described(trainer),
         opening=partial(start_frames, trainer),
         end_tokens=end_tokens_of(trainer.model, trainer.processing_class),
-        paired=any(kind.__name__ in _PAIRED_TRAINERS for kind in type(trainer).__mro__),
+        paired=has_pairs(trainer),
         warmup_steps=trainer.args.get_warmup_steps(trainer.state.max_steps),
         mirror_metrics=folder != tensorboard_folder,
         can_stop=True,
         checkpoint=checkpoint_of(trainer) if trainer.state.global_step else None,
         **wrappers.wrapping_of(trainer.model_wrapped),
     )
+
+
+def has_pairs(trainer: Trainer) -> bool:
+    return any(kind.__name__ in _PAIRED_TRAINERS for kind in type(trainer).__mro__)
 
 
 def output_folder(trainer: Trainer) -> Path:

@@ -1,7 +1,7 @@
 """Holds a step's micro-batches until the step is over, and says how to replay them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
@@ -14,7 +14,7 @@ from transformers import Trainer
 from trl_lens.trainers.policies import LatestRollout, PolicyFigures, is_policy_trainer
 from trl_lens.trainers.replay import bookkeeping_aside, replay
 from trl_lens.training.batches import copied, tensors_of
-from trl_lens.training.step import Batch, MicroBatch, Objective, Replay
+from trl_lens.training.step import Batch, MicroBatch, Objective
 
 PREFERENCE_FIGURES = {
     "rewards/chosen": "chosen_reward",
@@ -42,6 +42,7 @@ class MicroBatches:
         self._rollout = (
             LatestRollout() if probe_batch is None and is_policy_trainer(trainer) else None
         )
+        self._may_shrink = probe_batch is None
         self._policy = PolicyFigures(trainer)
         self._first: Mapping[str, Any] | None = None
         self.calls: list[Call] = []
@@ -62,10 +63,8 @@ class MicroBatches:
             reason = f"{name} does not get its loss from compute_loss, so there is none to replay."
             return Batch([], reason, reason, policy, preferences)
         self._probe_batch = self._probe_batch or first
-        probe_replay: Replay = partial(replay, trainer, self._probe_batch)
-        if rollout := self._rollout:
-            rollout.offer(first)
-            probe_replay = lambda: replay(trainer, rollout.latest())  # noqa: E731
+        if self._rollout:
+            self._rollout.offer(first)
         micro_batches = [
             MicroBatch(
                 call.inputs,
@@ -76,9 +75,15 @@ class MicroBatches:
             )
             for call in calls
         ]
+        part = (lambda share: partial(self._probe, share)) if self._may_shrink else None
         return Batch(
-            micro_batches, partial(replay, trainer, first), probe_replay, policy, preferences
+            micro_batches, partial(replay, trainer, first), self._probe, policy, preferences, part
         )
+
+    def _probe(self, share: float = 1) -> AbstractContextManager[Objective]:
+        batch = self._rollout.latest() if self._rollout else self._probe_batch
+        assert batch is not None
+        return replay(self._trainer, batch, share)
 
     def _preferences(self) -> dict[str, float]:
         """From the lists that the trainer averages for its log."""

@@ -11,16 +11,22 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
+from trl_lens.trainers.description import has_pairs
 from trl_lens.trainers.patches import patched
 from trl_lens.trainers.policies import around_present_policy, is_policy_trainer
 from trl_lens.trainers.terms import terms_of
-from trl_lens.training.batches import copied, weight_of
+from trl_lens.training.batches import copied, shifts_labels, weight_of
+from trl_lens.training.shrinking import shrunk
 from trl_lens.training.step import Objective
 
 
 @contextmanager
-def replay(trainer: Trainer, batch: Mapping[str, Any]) -> Iterator[Objective]:
-    """The trainer's loss on `batch`, as the mean over that batch alone."""
+def replay(trainer: Trainer, batch: Mapping[str, Any], share: float = 1) -> Iterator[Objective]:
+    """The trainer's loss on `batch`, or on about a `share` of it, as the mean over that alone."""
+    if share < 1:
+        batch, share = shrunk(
+            batch, share, paired=has_pairs(trainer), causal=shifts_labels(trainer.model)
+        )
 
     def loss(**replaced: Any) -> Tensor:
         inputs = copied(batch)
@@ -43,6 +49,7 @@ def replay(trainer: Trainer, batch: Mapping[str, Any]) -> Iterator[Objective]:
             partial(terms_of, trainer, batch, loss),
             weight_of(batch, trainer.model),
             owners=[trainer],
+            batch_share=share,
             prepare=prepare if _has_reference(trainer) or is_policy_trainer(trainer) else None,
         )
 

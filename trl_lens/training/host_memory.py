@@ -15,7 +15,7 @@ _FILES = {
 
 
 def free_host_bytes() -> int:
-    """The machine's, or less in a container or a cluster's job, whose limit kills without notice."""
+    """The machine's, or less in a container or a job, whose limit kills without notice."""
     return max(min([psutil.virtual_memory().available, *_room_in_cgroups()]), 0)
 
 

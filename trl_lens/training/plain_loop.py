@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from types import MethodType, SimpleNamespace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trl_lens.ranks.shards import local
+from trl_lens.training.shrinking import shrunk
 from trl_lens.training.step import Batch, Loss, MicroBatch, Objective, Replay
 
 Losses = Tensor | Mapping[str, Tensor]
@@ -26,7 +29,10 @@ def number_of(loss: Losses | float) -> Tensor | float:
 
 
 def batch_of(
-    calls: Sequence[tuple[Tensor | float | None, Compute | None]], probe_batch: object
+    calls: Sequence[tuple[Tensor | float | None, Compute | None]],
+    probe_batch: object,
+    *,
+    causal: bool,
 ) -> Batch:
     """From the loss and the `replay` of each micro-batch."""
     micro_batches = [
@@ -38,23 +44,37 @@ def batch_of(
         for loss, compute in calls
     ]
     compute = next((compute for _, compute in calls if compute), None)
-    probe_replay = _replay(compute)
+    replay, arguments = _replay(compute), _arguments(compute)
     if probe_batch is not None:
-        probe_replay = "To use probe_batch, pass replay=functools.partial(loss_of, batch)."
-        if isinstance(compute, partial) and compute.args:
-            swapped = partial(compute.func, *compute.args[:-1], probe_batch, **compute.keywords)
-            probe_replay = _replay(swapped)
-    return Batch(micro_batches, _replay(compute), probe_replay)
+        reason = "To use probe_batch, pass replay=functools.partial(loss_of, batch)."
+        return Batch(micro_batches, replay, _on(compute, probe_batch) if arguments else reason)
+
+    def part(share: float) -> Replay:
+        return _on(compute, *shrunk(arguments[-1], share, causal=causal))
+
+    # Only a batch of text that comes alone can be cut without putting other arguments out of step.
+    is_text = arguments and isinstance(arguments[-1], dict) and "input_ids" in arguments[-1]
+    is_alone = is_text and all(isinstance(other, nn.Module) for other in arguments[:-1])
+    return Batch(micro_batches, replay, replay, part_of_probe=part if is_alone else None)
 
 
-def _arguments(compute: Compute | None) -> tuple[object, ...]:
+def _on(compute: Any, batch: object, share: float = 1) -> Replay:
+    swapped = partial(compute.func, *compute.args[:-1], batch, **compute.keywords)
+    return lambda: nullcontext(replace(_objective(swapped), batch_share=share))
+
+
+def _arguments(compute: Compute | None) -> tuple[Any, ...]:
     return compute.args if isinstance(compute, partial) else ()
 
 
 def _replay(compute: Compute | None, scaled_to: Tensor | float | None = None) -> Replay | str:
-    """`scaled_to` is the micro-batch's part of the step's loss, whatever the loop divided it by."""
     if compute is None:
         return "There is no loss to replay: pass replay= to after_backward."
+    return lambda: nullcontext(_objective(compute, scaled_to))
+
+
+def _objective(compute: Compute, scaled_to: Tensor | float | None = None) -> Objective:
+    """`scaled_to` is the micro-batch's part of the step's loss, whatever the loop divided it by."""
 
     def loss() -> Tensor:
         losses = compute()
@@ -70,7 +90,7 @@ def _replay(compute: Compute | None, scaled_to: Tensor | float | None = None) ->
         losses = compute()
         return {name: term(name) for name in losses} if isinstance(losses, Mapping) else {}
 
-    return lambda: nullcontext(Objective(loss, terms, owners=_owners(compute)))
+    return Objective(loss, terms, owners=_owners(compute))
 
 
 def _owners(compute: Compute) -> list[object]:

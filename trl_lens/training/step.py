@@ -31,6 +31,8 @@ class Objective:
     """How much this rank's batch counts against the others'."""
     owners: Sequence[object] = ()
     """Objects beside the model whose attributes `loss` may change, such as a trainer."""
+    batch_share: float = 1.0
+    """How much of its batch is left, if that was cut down."""
     prepare: Callable[[], None] | None = None
     """Passes that have to be made once, at the real weights, before `loss` is called."""
 
@@ -66,6 +68,8 @@ class Batch:
     """Figures for the `policy` table, by column."""
     preferences: Mapping[str, float] = field(default_factory=dict)
     """Figures for the `preferences` table, by column."""
+    part_of_probe: Callable[[float], Replay] | None = None
+    """About a share of the batch for surfaces, unless the user chose that batch."""
 
 
 @dataclass(frozen=True)

@@ -92,9 +92,14 @@ def _tiles(run: RunView) -> Iterator[Tile]:
             yield Tile(f"Final {forecast.metric}", brief(forecast.value, 4), remark)
     if curvature := status.latest(run, tables.CURVATURE):
         ends = (math.nan if curvature[end] is None else curvature[end] for end in ("bottom", "top"))
-        yield Tile("Ground", curvature["shape"], "eigenvalues {} to {}".format(*map(brief, ends)))
+        yield Tile(
+            "Ground",
+            curvature["shape"] or "not known",
+            "eigenvalues {} to {}".format(*map(brief, ends)),
+        )
     lens, training = (_total(run, column) for column in ("lens_seconds", "step_seconds"))
     if lens and training:
+        lens += sum(row["seconds"] for row in run.records(tables.COST))
         remark = f"{brief(lens)} s beside {brief(training)} s of training"
         yield Tile("Cost of the lens", f"{lens / training:.1%}", remark)
 

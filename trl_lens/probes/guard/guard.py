@@ -29,12 +29,12 @@ class Guard:
         self._weights, self._owners = weights, [weights.anatomy.model, *owners]
         self._first: list[Saved] = []
         self._changing: dict[bool, list[Saved]] = {}
-        """With gradients and without: what a pass changes, once one has proved harmless."""
+        """With gradients and without: the Python state that the last watched pass changed."""
+        self._writes = False
 
-    @property
-    def is_watching(self) -> bool:
-        """Whether a pass with the present grad mode would be slowed by being watched."""
-        return torch.is_grad_enabled() not in self._changing
+    def watches(self, with_gradients: bool) -> bool:
+        """Whether the next such pass will be slowed by being watched."""
+        return self._writes or with_gradients not in self._changing
 
     @contextmanager
     def one_pass(self, *, is_typical: bool = True) -> Iterator[None]:
@@ -42,7 +42,7 @@ class Guard:
         give_way_to_signals()
         self._weights.ranks.meet("a pass")
         with_gradients = torch.is_grad_enabled()
-        if is_typical and not self.is_watching:
+        if is_typical and not self.watches(with_gradients):
             try:
                 yield
             finally:
@@ -57,8 +57,8 @@ class Guard:
             self._reshard()
             watch.undo()
             changed = _restore(state)
-        touches_tensors = watch.saw_writes or any(isinstance(s.target, Tensor) for s in changed)
-        if is_typical and not touches_tensors:
+        self._writes |= watch.saw_writes or any(isinstance(s.target, Tensor) for s in changed)
+        if is_typical:
             self._changing[with_gradients] = changed
 
     def __enter__(self) -> Self:

@@ -15,7 +15,10 @@ from trl_lens.training.step import AbandonedError
 _UNWATCHED_NAMESPACES = ("fsdp", "profiler")
 # Batch norm's kernels write to these without declaring it.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
-_MOST_SHARE_OF_FREE_MEMORY = 0.25
+# The copies may take this share of the free memory, which is looked up only past this many bytes.
+_MOST_SHARE, _ALWAYS_FITS = 0.25, 1 << 26
+_MADE_FROM_PYTHON = torch.ops.aten.lift_fresh.default
+_PLAIN = Tensor.__torch_dispatch__
 
 
 class WriteWatch(TorchDispatchMode):
@@ -48,7 +51,7 @@ class WriteWatch(TorchDispatchMode):
             generator.set_state(state)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and not all(kind is Tensor for kind in types):
+        if not all(kind.__torch_dispatch__ is _PLAIN for kind in types):
             return NotImplemented  # A DTensor, say, will come back as operations on its shard.
         kwargs = kwargs or {}
         for index, name, needs in _written_by(func):
@@ -73,18 +76,12 @@ class WriteWatch(TorchDispatchMode):
             if not _storage_of(given) or (place := place_of(given)) in self._tensors:
                 return
             self._bytes += given.nbytes
-            if (
-                self._bytes > 1 << 26
-                and self._bytes > _MOST_SHARE_OF_FREE_MEMORY * free_host_bytes()
-            ):
+            if self._bytes > _ALWAYS_FITS and self._bytes > _MOST_SHARE * free_host_bytes():
                 raise AbandonedError(
-                    f"The loss writes in place to {self._bytes / 2**30:.3g} GiB of tensors or more, "
-                    "and the host has no room for the copies that would undo that."
+                    f"The loss writes in place to at least {self._bytes / 2**30:.3g} GiB of "
+                    "tensors, and the host has no room for the copies that would undo that."
                 )
             self._tensors[place] = given, given.detach(), given.detach().to("cpu", copy=True)
-
-
-_MADE_FROM_PYTHON = torch.ops.aten.lift_fresh.default
 
 
 def place_of(tensor: Tensor) -> object:

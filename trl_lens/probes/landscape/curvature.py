@@ -1,28 +1,34 @@
 """The sharpest and the flattest direction, and what kind of place the weights are in."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from torch import Tensor
 
 from trl_lens.numerics.lanczos import LEAST_BASIS, lanczos
-from trl_lens.probes.budgets import Job
 from trl_lens.probes.landscape.drawing import SurfaceSampler
-from trl_lens.probes.landscape.hessian import Hessian
+from trl_lens.probes.landscape.hessian import Hessian, require_32_bits
 from trl_lens.probes.landscape.slope import Slope, check_slope
 from trl_lens.probes.landscape.stability import UnknownEdgeError, edge_of
 from trl_lens.probes.probe import Probe, ProbeContext, Request
-from trl_lens.probes.replay import replaying
+from trl_lens.probes.replay import ReplayContext, replaying
+from trl_lens.probes.time_budget import Job
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import CURVATURE
-from trl_lens.training.step import NotMeasuredError, Step
+from trl_lens.training.step import NotMeasuredError, Replay, Step
 
 # Beside the basis: the product, and a scaled copy of the vector.
 _WORKING_COPIES = 2
 _LEAST_COPIES = LEAST_BASIS + _WORKING_COPIES
-_MOST_PRODUCTS = 24
+_LEAST_PRODUCTS, _MOST_PRODUCTS = 6, 24
 _MOST_PRODUCTS_FOR_EDGE = 12
+# Of the time that is left when each begins. The plane gets the rest.
+_FOR_EDGE, _FOR_SPECTRUM = 0.25, 0.75
+# Lanczos approaches the ends from within, so a search that was cut short finds them too near 0.
+_SETTLED_ERROR = 0.1
 # A change in the loss, as a share of it, over one unit of length, that counts as none.
 _NEGLIGIBLE = 1e-3
+_TOO_LITTLE_TIME = "time_budget left too few steps of Lanczos for it to converge."
 
 
 class Curvature(Probe):
@@ -41,50 +47,70 @@ class Curvature(Probe):
     def run(self, step: Step, job: Job) -> Iterator[Frame]:
         if self._measured_at == step.number:
             return
+        work = partial(self._measure, step, self.context.time.seconds_for(job))
+        yield from self.context.probe_batch.trying(step, work)
+
+    def _measure(self, step: Step, seconds: float, source: Replay | str) -> Iterator[Frame]:
         copies = self.context.copies
         with (
-            replaying(self.weights, step.batch.probe_replay, "curvature") as replay,
+            replaying(self.weights, source, "curvature", seconds) as replay,
             copies.borrowing(_LEAST_COPIES, _MOST_PRODUCTS + _WORKING_COPIES) as room,
         ):
             if not room:
                 raise NotMeasuredError(f"It needs room: {copies.shortage(_LEAST_COPIES)}.")
-            hessian = Hessian(replay)
+            require_32_bits(self.weights)
             slope = check_slope(replay)
+            hessian = Hessian(replay)
             sampler = SurfaceSampler(replay, slope, step.number)
             basis = self.weights.empty(room - _WORKING_COPIES)
             try:
-                edge = self._edge(step, hessian, basis)
+                edge = self._edge(step, replay, hessian, basis)
             except UnknownEdgeError as reason:
                 edge = {}
                 yield step.gap("curvature.stability", str(reason))
-            spectrum = lanczos(
-                hessian.times, self.weights, basis, _MOST_PRODUCTS, _both_ends_settled
-            )
+            products = _products(replay, _FOR_SPECTRUM, _LEAST_PRODUCTS, _MOST_PRODUCTS)
+            spectrum = lanczos(hessian.times, self.weights, basis, products, _both_ends_settled)
+            shape = shape_of(slope, spectrum.top, spectrum.bottom)
+            if products < _MOST_PRODUCTS and spectrum.error > _SETTLED_ERROR and shape != "slope":
+                shape = ""
+                yield step.gap("curvature.shape", _TOO_LITTLE_TIME)
             yield (
                 CURVATURE.at(
                     step.number,
                     top=spectrum.top,
                     bottom=spectrum.bottom,
-                    shape=shape_of(slope, spectrum.top, spectrum.bottom),
+                    shape=shape,
                     error=spectrum.error,
                     grad_norm=slope.grad_norm,
+                    batch_share=replay.objective.batch_share,
                     **edge,
                 )
             )
             self._measured_at = step.number
             yield from sampler.curvature_plane(spectrum.vectors, (spectrum.top, spectrum.bottom))
 
-    def _edge(self, step: Step, hessian: Hessian, basis: Tensor) -> dict[str, float]:
+    def _edge(
+        self, step: Step, replay: ReplayContext, hessian: Hessian, basis: Tensor
+    ) -> dict[str, float]:
         rates = list(map(float, step.learning_rates))
         edge = edge_of(self.context.setup.optimizers, self.weights.parameters, rates)
+        if (products := _products(replay, _FOR_EDGE, 0, _MOST_PRODUCTS_FOR_EDGE)) < LEAST_BASIS:
+            raise UnknownEdgeError(_TOO_LITTLE_TIME)
         scaled = lanczos(
             lambda vector: hessian.scaled_times(vector, edge),
             self.weights,
             basis,
-            _MOST_PRODUCTS_FOR_EDGE,
+            products,
             lambda top, _, residual, __: residual <= 0.03 * abs(top),
         )
+        if products < _MOST_PRODUCTS_FOR_EDGE and scaled.top_error > _SETTLED_ERROR:
+            raise UnknownEdgeError(_TOO_LITTLE_TIME)
         return {"stability": scaled.top, "stability_limit": edge.limit}
+
+
+def _products(replay: ReplayContext, time_share: float, least: int, most: int) -> int:
+    """Each takes two gradients."""
+    return replay.affords(time_share, 2 * least, 2 * most, with_gradient=True) // 2
 
 
 def shape_of(slope: Slope, top: float, bottom: float) -> str:

@@ -20,7 +20,10 @@ from trl_lens.schema.tables import FIDELITY, PATH, SURFACE
 from trl_lens.training.step import NotMeasuredError
 from trl_lens.training.weights import Direction, Weights
 
-MOST_EVALUATIONS = 65
+LEAST_EVALUATIONS, MOST_EVALUATIONS = 17, 65
+"""The least are the first thirteen points, and four more that tell the error."""
+_ENOUGH_IF_SMOOTH = 40
+_LEAST_TRUE_LOSSES = 2
 
 _TRUSTED_ERROR = 0.1
 # A plane without a path reaches until the loss has changed by about this share. The curvature
@@ -38,7 +41,8 @@ class SurfaceSampler:
             raise NotMeasuredError("The loss is not finite at the present weights.")
         self._replay, self._slope, self._step = replay, slope, step
 
-    def path_plane(self, path: Path) -> list[Frame]:
+    def path_plane(self, path: Path, time_share: float = 1) -> list[Frame]:
+        """It takes at most `time_share` of the replay's remaining time, if it can."""
         started = time.perf_counter()
         replay, snapshots = self._replay, list(path.snapshots.values())
         own = planes.gram(snapshots, replay.centre, replay.weights.counted)
@@ -51,11 +55,16 @@ class SurfaceSampler:
         axes = list(planes.combine(plane.weights, snapshots, replay.centre))
         if len(axes) == 1:
             axes.append(_perpendicular(axes[0], replay.weights))
+        elsewhere = [row for row in path.snapshots if path.sketches[row].any()]
+        wanted = len(elsewhere) + MOST_EVALUATIONS
+        passes = replay.affords(time_share, LEAST_EVALUATIONS, wanted)
+        checked = min(len(elsewhere), max(_LEAST_TRUE_LOSSES, len(elsewhere) * passes // wanted))
         frames = self._draw(
             "path",
             [replay.weights.split(axis) for axis in axes],
             ranges.around_path(plane.coordinates),
             (started, replay.evaluations),
+            passes - checked,
             variance_explained=plane.variance_explained,
             random_walk_variance=MISSING
             if path.runs
@@ -63,9 +72,8 @@ class SurfaceSampler:
         )
         del axes
         true_losses = np.where(path.sketches.any(axis=1), MISSING, self._slope.loss)
-        for row, snapshot in path.snapshots.items():
-            if path.sketches[row].any():
-                true_losses[row] = replay.loss_at(replay.weights.split(snapshot))
+        for row in (elsewhere[index * len(elsewhere) // checked] for index in range(checked)):
+            true_losses[row] = replay.loss_at(replay.weights.split(path.snapshots[row]))
         x, y = plane.coordinates.T
         points = PATH.at(
             self._step,
@@ -111,16 +119,20 @@ class SurfaceSampler:
         axes: Sequence[Direction],
         extent: tuple[Floats, Floats],
         since: tuple[float, int],
+        passes: int | None = None,
+        /,
         **figures: float,
     ) -> list[Frame]:
         """`since` is the clock and the replay's count when work on this plane began."""
         replay, slope = self._replay, self._slope
         started, counted = since
+        passes = replay.affords(1, 0, MOST_EVALUATIONS) if passes is None else passes
+        most = min(passes, MOST_EVALUATIONS - (replay.evaluations - counted))
         grid = sample_grid(
             lambda x, y: replay.loss((x, axes[0]), (y, axes[1])),
             *extent,
             centre=slope.loss,
-            most=MOST_EVALUATIONS - (replay.evaluations - counted),
+            most=max(most, LEAST_EVALUATIONS),
         )
         caveats = []
         if slope.disagrees:
@@ -132,9 +144,12 @@ class SurfaceSampler:
         if (grid.values[grid.measured] == slope.loss).all():
             caveats.append("The loss is the same at every point: this batch carries no signal.")
         if grid.error > _TRUSTED_ERROR:
+            cause = "the loss is rough or noisy at this scale"
+            if most < _ENOUGH_IF_SMOOTH:
+                cause = "time_budget left room for only a few points"
             caveats.append(
                 f"Between the measured points it may be off by {grid.error:.0%} of its range: "
-                "the loss is rough or noisy at this scale."
+                f"{cause}."
             )
         return [
             SURFACE.at(
@@ -154,6 +169,7 @@ class SurfaceSampler:
                 slope_ratio=slope.ratio,
                 evaluations=replay.evaluations - counted + 1,
                 seconds=time.perf_counter() - started,
+                batch_share=replay.objective.batch_share,
                 **figures,
             ),
         ]

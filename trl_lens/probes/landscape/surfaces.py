@@ -1,31 +1,36 @@
 """The loss on the plane of the path, and on a random plane."""
 
 import pathlib
-import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from safetensors import SafetensorError
 
 from trl_lens.measurements.measurement import Reading
-from trl_lens.probes.budgets import Job
 from trl_lens.probes.landscape.directions import RandomDirection
 from trl_lens.probes.landscape.drawing import SurfaceSampler
 from trl_lens.probes.landscape.slope import check_slope
 from trl_lens.probes.landscape.trajectory import Path, Trajectory
 from trl_lens.probes.probe import Probe, ProbeContext, Request
 from trl_lens.probes.replay import replaying
+from trl_lens.probes.time_budget import Job
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import PATH, SURFACE
-from trl_lens.training.step import NotMeasuredError, Step
+from trl_lens.training.step import NotMeasuredError, Replay, Step
 from trl_lens.training.weights import Direction
 
 SAVED_PATH = "trl_lens.path"
 """Not named `.safetensors`, which loaders take for a model's weights."""
 _AXES = 2
 _LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 12
-# By then one more pass is about a hundredth of the run.
+# By then a few more passes are about a hundredth of the run.
 _STEPS_BEFORE_TIMING = 50
+_STEPS_BEFORE_FIRST = 150
+# In forward passes: a rough surface with its checks, and a fair share of all the closing work.
+_PASSES_FOR_FIRST, _PASSES_FOR_CLOSING = 30, 200
+# Of the time for the closing probes, and of that for both planes.
+_FOR_SURFACES, _FOR_PATH = 0.5, 0.6
 
 
 class Surfaces(Probe):
@@ -45,6 +50,7 @@ class Surfaces(Probe):
         self._drawn: dict[str, int] = {}
         """The step at which each plane was last drawn."""
         self._steps = 0
+        self._point_seconds = 0.0
 
     def prepare(self, step: Step) -> Reading | None:
         self._steps += 1
@@ -61,19 +67,30 @@ class Surfaces(Probe):
 
     def request(self, step: Step) -> Request | None:
         if self.settings.plots_at(step.number):
-            return Request(Job.SURFACE)
-        if self._steps == _STEPS_BEFORE_TIMING and self.settings.time_budget and not self._drawn:
-            return Request(Job.FIXED)
-        return None if self.settings.plot_frequency else Request(Job.SURFACE, can_wait=True)
+            return Request(Job.ORDERED)
+        if self.settings.plot_frequency:
+            return None
+        if self.settings.time_budget and not self._drawn:
+            if self._steps == _STEPS_BEFORE_TIMING:
+                return Request(Job.FIXED)
+            if self._steps == _STEPS_BEFORE_FIRST and self._first_is_affordable():
+                return Request(Job.EARLY)
+        return Request(Job.SURFACE, can_wait=True)
 
     def run(self, step: Step, job: Job) -> Iterator[Frame]:
+        budget, batch = self.context.time, self.context.probe_batch
+        seconds, closing = budget.seconds_for(job), job is Job.CLOSING
         if job is Job.FIXED:
-            self._time_a_point(step)
+            soon = self.settings.time_budget * budget.step_seconds * _STEPS_BEFORE_FIRST
+            batch.fit(step, _PASSES_FOR_FIRST, seconds + soon / 2)
+            yield from batch.trying(step, partial(self._time_a_point, step))
             return
+        batch.fit(step, _PASSES_FOR_CLOSING if closing else _PASSES_FOR_FIRST, seconds)
+        seconds *= _FOR_SURFACES if closing else 1
         try:
-            yield from self._draw(step, closing=job is Job.CLOSING)
+            yield from batch.trying(step, partial(self._draw, step, seconds, closing))
         finally:
-            if job is Job.CLOSING:  # Curvature comes next, and needs the memory.
+            if closing:  # Curvature comes next, and needs the memory.
                 self.context.copies.release(self._copies)
                 self._trajectory, self._copies = None, 0
 
@@ -82,22 +99,31 @@ class Surfaces(Probe):
         if self._trajectory and self.weights.is_whole:
             self._trajectory.save(checkpoint / SAVED_PATH, steps_done)
 
-    def _time_a_point(self, step: Step) -> None:
+    def _first_is_affordable(self) -> bool:
+        """On a batch of the lens's choice it always is. The user's may be far larger."""
+        cost = _PASSES_FOR_FIRST * self._point_seconds
+        return self.settings.probe_batch is None or cost <= self.context.time.seconds_for(Job.EARLY)
+
+    def _time_a_point(self, step: Step, source: Replay | str) -> Iterator[Frame]:
         """A step's time says little: the batch may be the user's, and the weights have to move."""
-        with replaying(self.weights, step.batch.probe_replay, "loss surface") as replay:
+        with replaying(self.weights, source, "loss surface") as replay:
             axis: Direction = RandomDirection(self.weights, replay.centre, 0)
             if self._trajectory:
                 axis = self.weights.split(next(iter(self._path(step).snapshots.values())))
-            started = time.perf_counter()
-            replay.loss((1, axis), (-1, axis))
-            self.context.time.expect(time.perf_counter() - started, Job.SURFACE, Job.CURVATURE)
+            for _ in range(2):  # The first is watched, which makes it slow.
+                replay.loss((1, axis), (-1, axis))
+            self._point_seconds = replay.pass_seconds()
+        self.context.time.expect(self._point_seconds, Job.SURFACE, Job.CURVATURE)
+        return iter(())
 
-    def _draw(self, step: Step, *, closing: bool) -> Iterator[Frame]:
-        with replaying(self.weights, step.batch.probe_replay, "loss surface") as replay:
+    def _draw(
+        self, step: Step, seconds: float, closing: bool, source: Replay | str
+    ) -> Iterator[Frame]:
+        with replaying(self.weights, source, "loss surface", seconds) as replay:
             sampler = SurfaceSampler(replay, check_slope(replay), step.number)
             if step.number not in self._drawn.values():
                 try:
-                    yield from sampler.path_plane(self._path(step))
+                    yield from sampler.path_plane(self._path(step), _FOR_PATH if closing else 1)
                     self._drawn["path"] = step.number
                 except NotMeasuredError as reason:
                     yield step.gap(PATH.name, f"{reason} The random plane is drawn instead.")

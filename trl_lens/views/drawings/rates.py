@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trl_lens.schema import tables
-from trl_lens.schema.frames import Floats
+from trl_lens.schema.frames import Floats, is_missing
 from trl_lens.views import figures
 from trl_lens.views.figures import Json
 from trl_lens.views.scene import Scene
@@ -21,9 +21,10 @@ class RateCurves:
         probe = scene.run.columns(self.table, scene.moment(self.table) or 0)
         # The multiples double, so they are set at even distances.
         multiples = np.unique(probe["k"])
-        data = []
+        data, measured = [], ~is_missing(probe["loss"])
         for index, group in enumerate(dict.fromkeys(probe["group"].tolist())):
-            rows = np.flatnonzero(probe["group"] == group)
+            if not (rows := np.flatnonzero((probe["group"] == group) & measured)).size:
+                continue
             rows = rows[np.argsort(probe["k"][rows])]
             losses = probe["loss"][rows]
             lowest = np.arange(len(rows)) == np.argmin(np.nan_to_num(losses, nan=np.inf))
@@ -43,7 +44,7 @@ class RateCurves:
             )
         if not data:
             return None
-        if (broken := probe["k"][~np.isfinite(probe["loss"])]).size:
+        if (broken := probe["k"][measured & ~np.isfinite(probe["loss"])]).size:
             listed = ", ".join(f"{k:g}" for k in np.unique(broken))
             scene.notes.append(f"{figures.NOT_FINITE} at k = {listed}.")
         x = figures.axis("k, in multiples of the last ten steps' displacement")
