@@ -50,7 +50,7 @@ def test_only_routine_work_overruns_a_budget(share, routine, told, monkeypatch):
 
 
 @pytest.mark.in_full("surfaces", "curvature")
-@pytest.mark.parametrize(("probe_rows", "budget", "steps"), [(1, 0.4, 60), (256, 1, 240)])
+@pytest.mark.parametrize(("probe_rows", "budget", "steps"), [(1, 0.4, 120), (256, 1, 240)])
 def test_the_pace_follows_the_probe_batch_from_the_start(
     probe_rows, budget, steps, tmp_path, monkeypatch
 ):

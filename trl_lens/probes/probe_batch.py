@@ -21,15 +21,12 @@ class ProbeBatch:
         self._time, self._ranks = time, ranks
         self._share: float | None = 1.0 if settings.plot_frequency else None
 
-    def fit(self, step: Step, passes: int, seconds: float) -> None:
-        """Choose the share at which `passes` take `seconds`. All ranks must call this."""
+    def fit(self, step: Step, pass_seconds: float) -> None:
+        """Choose the share at which a forward pass takes so long. All ranks must call this."""
         if self._share is None:
-            each = (
-                _FORWARD_SHARE_OF_STEP
-                * self._time.step_seconds
-                / len(step.batch.micro_batches or [0])
-            )
-            own = max(seconds / (passes * each), _SMALLEST_SHARE) if each else 1.0
+            batches = max(len(step.batch.micro_batches), 1)
+            whole = _FORWARD_SHARE_OF_STEP * self._time.step_seconds / batches
+            own = max(pass_seconds / whole, _SMALLEST_SHARE) if whole else 1.0
             self._share = min(1.0, *self._ranks.gather(own, "the probe batch"))
 
     def trying(

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from statistics import median
 from typing import NoReturn, TypeVar
 
@@ -200,7 +200,7 @@ def replaying(
         outside_training(weights.anatomy.model, in_eval_mode=True) as randomness,
         all_32_bits(),
         source() as objective,
-        Guard(weights, objective.owners) as guard,
+        closing(Guard(weights, objective.owners)) as guard,
         tqdm(
             desc=f"trl-lens: {task}",
             unit=" passes",

@@ -52,6 +52,8 @@ class TimeBudget:
 
     def __init__(self, share: float) -> None:
         self.training_seconds = 0.0
+        self.closing_passes = 0
+        """What the closing probes need at their smallest, in forward passes."""
         self._share = share
         self._steps = 0
         self._routine_seconds = 0.0
@@ -139,7 +141,10 @@ class TimeBudget:
             self._booked += self._last_cost[job]
 
     def _left_before_closing(self) -> float:
-        return self.seconds_left - (_FOR_CLOSING + _FOR_REPORT) * GRACE_SECONDS
+        # Until a pass over the probe batch is timed, it is guessed to be a quarter of training's.
+        closing = self.closing_passes * self._pass_seconds.get(Job.SURFACE, self.step_seconds / 12)
+        kept = max(closing, _FOR_CLOSING * GRACE_SECONDS) + _FOR_REPORT * GRACE_SECONDS
+        return self.seconds_left - kept
 
 
 _CANNOT_WAIT = (Job.FIXED, Job.EARLY)

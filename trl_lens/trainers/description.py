@@ -41,6 +41,7 @@ def setup_of(trainer: Trainer, settings: Settings, run_id: str) -> Setup:
         end_tokens=end_tokens_of(trainer.model, trainer.processing_class),
         paired=has_pairs(trainer),
         warmup_steps=trainer.args.get_warmup_steps(trainer.state.max_steps),
+        planned_steps=trainer.state.max_steps,
         mirror_metrics=folder != tensorboard_folder,
         can_stop=True,
         checkpoint=checkpoint_of(trainer) if trainer.state.global_step else None,

@@ -37,6 +37,7 @@ class Setup:
     paired: bool = False
     """Whether a batch is the chosen rows followed by the rejected ones."""
     warmup_steps: int = 0
+    planned_steps: int | None = None
     mirror_metrics: bool = False
     """Whether nobody else writes the loop's metrics to this folder as scalars."""
     can_stop: bool = False

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trl_lens.probes.guard.objects import Saved, saved_state
+from trl_lens.probes.guard.objects import Saved, saved_binding, saved_state
 from trl_lens.probes.guard.signals import give_way_to_signals
 from trl_lens.probes.guard.writes import WriteWatch
 from trl_lens.training.random_state import RandomState
@@ -26,11 +26,12 @@ class Guard:
     """
 
     def __init__(self, weights: Weights, owners: Sequence[object]) -> None:
-        self._weights, self._owners = weights, [weights.anatomy.model, *owners]
-        self._first: list[Saved] = []
+        self._weights = weights
+        self._reshard()
+        self._objects, self._tensors = saved_state([weights.anatomy.model, *owners])
         self._changing: dict[bool, list[Saved]] = {}
         """With gradients and without: the Python state that the last watched pass changed."""
-        self._writes = False
+        self._writes = self._has_unwatched = False
 
     def watches(self, with_gradients: bool) -> bool:
         """Whether the next such pass will be slowed by being watched."""
@@ -43,32 +44,29 @@ class Guard:
         self._weights.ranks.meet("a pass")
         with_gradients = torch.is_grad_enabled()
         if is_typical and not self.watches(with_gradients):
+            self._has_unwatched = True
             try:
                 yield
             finally:
                 _restore(self._changing[with_gradients])
             return
         self._reshard()
-        state, watch = saved_state(self._owners), WriteWatch()
+        bindings, watch = list(map(saved_binding, self._tensors)), WriteWatch()
         try:
             with watch:
                 yield
         finally:
             self._reshard()
             watch.undo()
-            changed = _restore(state)
-        self._writes |= watch.saw_writes or any(isinstance(s.target, Tensor) for s in changed)
+            rebound, changed = _restore(bindings), _restore(self._objects)
+        self._writes |= watch.saw_writes or bool(rebound)
         if is_typical:
             self._changing[with_gradients] = changed
 
-    def __enter__(self) -> Self:
-        self._reshard()
-        self._first = saved_state(self._owners)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._reshard()
-        _restore(self._first)
+    def close(self) -> None:
+        if self._has_unwatched:
+            self._reshard()
+            _restore(self._objects)
 
     def _reshard(self) -> None:
         """FSDP swaps a module's parameters for gathered ones, and has to swap them back itself."""
@@ -87,9 +85,12 @@ def _restore(state: list[Saved]) -> list[Saved]:
 def outside_training(model: nn.Module, *, in_eval_mode: bool) -> Iterator[RandomState]:
     """Uncompiled, and without DDP. Then modes, small buffers and random state are restored."""
     give_way_to_signals()
-    randomness = RandomState(parameter.device for parameter in model.parameters())
     modes = [(module, module.training) for module in model.modules()]
-    buffers = [(b, b.clone()) for b in model.buffers() if b.numel() <= _LARGEST_COPIED_BUFFER]
+    randomness = RandomState(
+        p.device for m, _ in modes for p in m._parameters.values() if p is not None
+    )
+    every = (b for module, _ in modes for b in module._buffers.values() if b is not None)
+    buffers = [(b, b.clone()) for b in every if b.numel() <= _LARGEST_COPIED_BUFFER]
     with ExitStack() as stack:
         stack.callback(randomness.restore)
         stack.callback(_put_back, modes, buffers)

@@ -23,6 +23,8 @@ _VALUES = (
     *(type, FunctionType, BuiltinFunctionType, MethodType, partial, torch.Generator),
 )
 _MUTABLE = (dict, list, set, deque)
+_CONTAINERS = (*_MUTABLE, tuple, frozenset)
+_ENDS = (nn.Module, Tensor, np.ndarray, random.Random, np.random.Generator)
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _NEVER_CHANGED = vars(nn.Module()).keys() - _REGISTRIES
 # Beyond these, an attribute is data to train on, not state.
@@ -44,37 +46,52 @@ class Saved(NamedTuple):
         self.write(self.target, self.state)
 
 
-def saved_state(owners: Iterable[object]) -> list[Saved]:
+def saved_state(owners: Iterable[object]) -> tuple[list[Saved], list[Tensor]]:
     """The owners' attributes, and all within each that is plain data. A module is an owner too.
 
     Plain data is containers and objects of numbers, text, tensors and generators, such as a meter.
     What holds anything else, like a lock or a file, may be in use elsewhere and is left alone. The
-    values of tensors are not saved, only which memory each has.
+    tensors are only listed.
     """
-    found: dict[int, Saved | None] = {}
+    found: dict[int, Any] = {}
+    empty = []  # Most are. They are saved as one, which spares the garbage collector.
     waiting = list(owners)
     while waiting:
-        if id(owner := waiting.pop()) in found:
+        if id(attributes := vars(waiting.pop())) in found:
             continue
-        found[id(owner)] = _saved(vars(owner))
-        for name, value in vars(owner).items():
-            if name in _NEVER_CHANGED or _is_value(type(value)) or "dataset" in name:
+        found[id(attributes)] = attributes
+        for name in attributes.keys() - _NEVER_CHANGED:
+            if _is_value(type(value := attributes[name])) or "dataset" in name:
+                continue
+            if isinstance(value, _MUTABLE) and not value:
+                empty.append(value)
                 continue
             for part in _plain_parts(value) or [value] * isinstance(value, _MUTABLE):
                 if isinstance(part, nn.Module):
                     waiting.append(part)
-                elif id(part) not in found:
-                    found[id(part)] = _saved(part)
-    return [saved for saved in found.values() if saved]
+                else:
+                    found[id(part)] = part
+    tensors = [part for part in found.values() if isinstance(part, Tensor) and _is_plain(part)]
+    each = [saved for part in found.values() if (saved := _saved(part))]
+    return [Saved(empty, False, any, operator.eq, _empty_again), *each], tensors
+
+
+def saved_binding(tensor: Tensor) -> Saved:
+    """Not its values, but which memory and which gradient it has."""
+    return Saved(tensor, _binding(tensor), _binding, _is_same_binding, _rebind)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return local(tensor) is tensor and tensor.layout is torch.strided and tensor.is_leaf
 
 
 def _plain_parts(root: object) -> list[object] | None:
     """All that `root` is made of, up to modules, or `None` unless that is plain data."""
     parts, seen = [root], {id(root)}
     for part in parts:
-        if isinstance(part, nn.Module | Tensor | np.ndarray | random.Random | np.random.Generator):
+        if isinstance(part, _ENDS):
             continue
-        if isinstance(part, dict | list | set | deque | tuple | frozenset):
+        if isinstance(part, _CONTAINERS):
             items = part.values() if isinstance(part, dict) else part
         elif hasattr(part, "__dict__") and not type(part).__module__.startswith("trl_lens."):
             items = [vars(part)]
@@ -98,10 +115,6 @@ def _is_value(kind: type) -> bool:
 def _saved(target: Any) -> Saved | None:
     if isinstance(target, _MUTABLE):
         return Saved(target, _items(target), _items, _are_identical, _refill)
-    if isinstance(target, Tensor):
-        if local(target) is not target or target.layout is not torch.strided or not target.is_leaf:
-            return None
-        return Saved(target, _binding(target), _binding, _is_same_binding, _rebind)
     if isinstance(target, np.ndarray) and target.size <= _LARGEST_ARRAY and target.flags.writeable:
         return Saved(target, target.copy(), np.asarray, _have_same_bytes, np.copyto)
     if isinstance(target, random.Random) and not isinstance(target, random.SystemRandom):
@@ -134,6 +147,11 @@ def _refill(container: Any, items: list[Any]) -> None:
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _empty_again(containers: list[Any], _: object) -> None:
+    for container in filter(None, containers):
+        container.clear()
 
 
 class _Binding(NamedTuple):

@@ -31,7 +31,7 @@ class WriteWatch(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._new_storages: set[int] = set()
+        self._new_storages: set[int | None] = {None}
         self._tensors: dict[object, tuple[Tensor, Tensor, Tensor]] = {}
         """Each with a view of the memory that it had, and a copy of that."""
         self._generators: list[tuple[torch.Generator, Tensor]] = []
@@ -51,19 +51,17 @@ class WriteWatch(TorchDispatchMode):
             generator.set_state(state)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not all(kind.__torch_dispatch__ is _PLAIN for kind in types):
+        if types and not all(kind.__torch_dispatch__ is _PLAIN for kind in types):
             return NotImplemented  # A DTensor, say, will come back as operations on its shard.
-        kwargs = kwargs or {}
-        for index, name, needs in _written_by(func):
+        kwargs, (written, allocates) = kwargs or {}, _effects_of(func)
+        for index, name, needs in written:
             given = args[index] if index < len(args) else kwargs.get(name)
             if given is not None and (needs is None or needs >= len(args) or args[needs]):
                 self._save(given)
         result = func(*args, **kwargs)
-        first = _storage_of(args[0]) if args and func is not _MADE_FROM_PYTHON else None
-        for made in result if isinstance(result, list | tuple) else (result,):
-            storage = _storage_of(made)
-            if storage and storage != first and made is not kwargs.get("out"):
-                self._new_storages.add(storage)
+        if allocates:
+            for made in result if isinstance(result, (list, tuple)) else (result,):
+                self._new_storages.add(_storage_of(made))
         return result
 
     def _save(self, given: object) -> None:
@@ -73,7 +71,7 @@ class WriteWatch(TorchDispatchMode):
         elif isinstance(given, torch.Generator):
             self._generators.append((given, given.get_state()))
         elif isinstance(given, Tensor) and _storage_of(given) not in self._new_storages:
-            if not _storage_of(given) or (place := place_of(given)) in self._tensors:
+            if (place := place_of(given)) in self._tensors:
                 return
             self._bytes += given.nbytes
             if self._bytes > _ALWAYS_FITS and self._bytes > _MOST_SHARE * free_host_bytes():
@@ -95,11 +93,18 @@ def _storage_of(value: object) -> int | None:
 
 
 @cache
-def _written_by(func: Any) -> list[tuple[int, str, int | None]]:
-    """The position and the name of each argument that it changes, and of a flag that this needs."""
-    if not hasattr(func, "_schema") or func.namespace in _UNWATCHED_NAMESPACES:
-        return []
-    return list(_written(func._schema.arguments))
+def _effects_of(func: Any) -> tuple[list[tuple[int, str, int | None]], bool]:
+    """What it changes, and whether its results are in new memory.
+
+    Each argument comes with its position, its name, and the position of a flag that must be set.
+    """
+    if not hasattr(func, "_schema"):
+        return [], False
+    schema = func._schema
+    # An "unsafe" view is one that is not declared.
+    is_view = "unsafe_" in schema.name or any(result.alias_info for result in schema.returns)
+    written = [] if func.namespace in _UNWATCHED_NAMESPACES else list(_written(schema.arguments))
+    return written, not is_view or func is _MADE_FROM_PYTHON
 
 
 def _written(arguments: list[Any]) -> Iterator[tuple[int, str, int | None]]:

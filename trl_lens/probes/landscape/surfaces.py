@@ -27,8 +27,8 @@ _LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 12
 # By then a few more passes are about a hundredth of the run.
 _STEPS_BEFORE_TIMING = 50
 _STEPS_BEFORE_FIRST = 150
-# In forward passes: a rough surface with its checks, and a fair share of all the closing work.
-_PASSES_FOR_FIRST, _PASSES_FOR_CLOSING = 30, 200
+# In forward passes: a rough surface with its checks, and the closing work when fair and at least.
+_PASSES_FOR_FIRST, _PASSES_FOR_CLOSING, _LEAST_PASSES_FOR_CLOSING = 30, 200, 110
 # Of the time for the closing probes, and of that for both planes.
 _FOR_SURFACES, _FOR_PATH = 0.5, 0.6
 
@@ -51,6 +51,7 @@ class Surfaces(Probe):
         """The step at which each plane was last drawn."""
         self._steps = 0
         self._point_seconds = 0.0
+        context.time.closing_passes = _LEAST_PASSES_FOR_CLOSING
 
     def prepare(self, step: Step) -> Reading | None:
         self._steps += 1
@@ -81,11 +82,10 @@ class Surfaces(Probe):
         budget, batch = self.context.time, self.context.probe_batch
         seconds, closing = budget.seconds_for(job), job is Job.CLOSING
         if job is Job.FIXED:
-            soon = self.settings.time_budget * budget.step_seconds * _STEPS_BEFORE_FIRST
-            batch.fit(step, _PASSES_FOR_FIRST, seconds + soon / 2)
+            batch.fit(step, self._affordable_pass(step))
             yield from batch.trying(step, partial(self._time_a_point, step))
             return
-        batch.fit(step, _PASSES_FOR_CLOSING if closing else _PASSES_FOR_FIRST, seconds)
+        batch.fit(step, seconds / _PASSES_FOR_CLOSING)
         seconds *= _FOR_SURFACES if closing else 1
         try:
             yield from batch.trying(step, partial(self._draw, step, seconds, closing))
@@ -98,6 +98,15 @@ class Surfaces(Probe):
         """Leave what a resumed run would need."""
         if self._trajectory and self.weights.is_whole:
             self._trajectory.save(checkpoint / SAVED_PATH, steps_done)
+
+    def _affordable_pass(self, step: Step) -> float:
+        """In seconds. Surfaces get about half of the time that the coming steps will bring."""
+        budget, planned = self.context.time, self.context.setup.planned_steps
+        each = self.settings.time_budget * budget.step_seconds / 2
+        to_come = planned - step.number if planned else _STEPS_BEFORE_FIRST
+        first = max(budget.seconds_for(Job.EARLY), 0) + each * _STEPS_BEFORE_FIRST
+        closing = budget.seconds_for(Job.CLOSING) + each * to_come
+        return min(first / _PASSES_FOR_FIRST, closing / _PASSES_FOR_CLOSING)
 
     def _first_is_affordable(self) -> bool:
         """On a batch of the lens's choice it always is. The user's may be far larger."""
