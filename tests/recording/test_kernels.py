@@ -22,7 +22,7 @@ from tests.support.layouts import (
 )
 from tests.support.processes import calling, finish
 from tests.support.ranks import engines_environment
-from tests.support.recording import failures, only_run, reasons, train
+from tests.support.recording import failures, only_run, train
 
 
 def with_adapter(model):
@@ -54,7 +54,34 @@ def test_bf16_weights(tmp_path):
         lambda: model_of(saved).to(torch.bfloat16), tmp_path / "run"
     )
     assert 0 < run.table("optimizer")["changed_share"].max() < 1
-    assert "16" in reasons(run)["curvature"]
+    assert len(run.table("curvature")) == 1
+
+
+@pytest.mark.in_full("curvature")
+@pytest.mark.parametrize("adapter", [False, True], ids=["full", "lora"])
+def test_the_curvature_of_bf16_weights_is_that_of_fp32(adapter, tmp_path):
+    def top(dtype):
+        model = model_of(saved_model(tmp_path))
+        model = (with_adapter(model) if adapter else model).to(dtype)
+        run_job(model, tmp_path / str(dtype), steps=1, plot_frequency=None)
+        assert {parameter.dtype for parameter in model.parameters()} == {dtype}
+        return only_run(tmp_path / str(dtype)).table("curvature")["top"].item()
+
+    assert top(torch.bfloat16) == pytest.approx(top(torch.float32), rel=0.15)
+
+
+def test_small_gradients_survive_a_replay_in_fp16(tmp_path):
+    def norm(dtype):
+        model = model_of(saved_model(tmp_path))
+
+        def loss_of(batch):
+            with torch.autocast(DEVICE.type, torch.float16, enabled=dtype is torch.float16):
+                return 1e-7 * model(**batch).loss
+
+        run_job(model, tmp_path / str(dtype), steps=1, loss_of=loss_of, plot_frequency=None)
+        return only_run(tmp_path / str(dtype)).table("curvature")["grad_norm"].item()
+
+    assert norm(torch.float16) == pytest.approx(norm(torch.float32), rel=0.05)
 
 
 def train_quantised(folder):

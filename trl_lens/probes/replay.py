@@ -23,6 +23,8 @@ T = TypeVar("T")
 Offset = tuple[float, Direction]
 
 _SECONDS_BEFORE_PROGRESS = 2.0
+_SCALE_STEP = 16
+_ORDINARY_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class ReplayContext:
@@ -53,6 +55,7 @@ class ReplayContext:
         self._timings: dict[bool, list[tuple[bool, float]]] = {False: [], True: []}
         """Without a gradient and with: whether each pass was watched, and its seconds."""
         self._substitutes: list[Tensor] = []
+        self._fp16_scale = float(_SCALE_STEP**4)
         self._ranks = weights.ranks
         mean_weight = self._ranks.total(objective.weight, "a batch's weight") / self._ranks.size
         self._weight = objective.weight / float(mean_weight) if mean_weight else 1.0
@@ -77,8 +80,21 @@ class ReplayContext:
 
     def gradient(self, *offsets: Offset, of: Loss | None = None) -> tuple[float, list[Tensor]]:
         """The loss and its gradient."""
-        with self._timed(with_gradient=True):
-            return self._gradient(offsets, of)
+        while True:
+            with self._timed(with_gradient=True):
+                loss, gradient = self._gradient(offsets, of)
+            scale = self._loss_scale()
+            if scale == 1 or not math.isfinite(loss):
+                return loss, gradient
+            if math.isfinite(self.weights.norm(gradient)):
+                return loss, [piece / scale for piece in gradient]
+            self._fp16_scale /= _SCALE_STEP
+
+    @property
+    def resolution(self) -> float:
+        """The machine epsilon of the coarsest type that the passes so far have computed in."""
+        floats = [dtype for dtype in self._guard.dtypes if dtype in _ORDINARY_FLOATS]
+        return max(torch.finfo(dtype).eps for dtype in floats or [self.weights.dtype])
 
     def terms(self) -> Mapping[str, Loss]:
         return self.inspect(self.objective.terms)
@@ -104,6 +120,10 @@ class ReplayContext:
         self._point_at(self.centre)
         self._substitutes = []
 
+    def _loss_scale(self) -> float:
+        """Small gradients underflow in fp16, so the loss is scaled up as training's is."""
+        return self._fp16_scale if torch.float16 in self._guard.dtypes else 1
+
     def _loss_with(self, tensors: Direction) -> float:
         self._point_at(tensors)
         with torch.no_grad(), self._one_pass():
@@ -116,7 +136,9 @@ class ReplayContext:
             loss = (of or self.objective.loss)().mean()
             if not loss.requires_grad:
                 raise NotMeasuredError("The replayed loss has no gradient.")
-            found = gradients_of(self._weight * loss, self.weights)
+            found = gradients_of(
+                self._weight * self._loss_scale() * loss.to(wide(loss.dtype)), self.weights
+            )
         gradient = [
             torch.zeros_like(real) if piece is None else piece
             for piece, real in zip(found, self.centre, strict=True)

@@ -26,6 +26,8 @@ class Guard:
     """
 
     def __init__(self, weights: Weights, owners: Sequence[object]) -> None:
+        self.dtypes: set[torch.dtype] = set()
+        """Those in which the watched passes have computed so far."""
         self._weights = weights
         self._reshard()
         self._objects, self._tensors = saved_state([weights.anatomy.model, *owners])
@@ -51,7 +53,7 @@ class Guard:
                 _restore(self._changing[with_gradients])
             return
         self._reshard()
-        bindings, watch = list(map(saved_binding, self._tensors)), WriteWatch()
+        bindings, watch = list(map(saved_binding, self._tensors)), WriteWatch(self.dtypes)
         try:
             with watch:
                 yield

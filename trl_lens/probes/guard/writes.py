@@ -29,8 +29,10 @@ class WriteWatch(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, dtypes: set[torch.dtype]) -> None:
+        """The types of the pass's results are added to `dtypes`."""
         super().__init__()  # type: ignore[no-untyped-call]
+        self._dtypes = dtypes
         self._new_storages: set[int | None] = {None}
         self._tensors: dict[object, tuple[Tensor, Tensor, Tensor]] = {}
         """Each with a view of the memory that it had, and a copy of that."""
@@ -61,7 +63,9 @@ class WriteWatch(TorchDispatchMode):
         result = func(*args, **kwargs)
         if allocates:
             for made in result if isinstance(result, (list, tuple)) else (result,):
-                self._new_storages.add(_storage_of(made))
+                if storage := _storage_of(made):
+                    self._new_storages.add(storage)
+                    self._dtypes.add(made.dtype)
         return result
 
     def _save(self, given: object) -> None:

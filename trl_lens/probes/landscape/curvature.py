@@ -1,15 +1,17 @@
 """The sharpest and the flattest direction, and what kind of place the weights are in."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from torch import Tensor
 
 from trl_lens.numerics.lanczos import LEAST_BASIS, lanczos
 from trl_lens.probes.landscape.drawing import SurfaceSampler
-from trl_lens.probes.landscape.hessian import Hessian, require_32_bits
+from trl_lens.probes.landscape.hessian import Hessian
 from trl_lens.probes.landscape.slope import Slope, check_slope
 from trl_lens.probes.landscape.stability import UnknownEdgeError, edge_of
+from trl_lens.probes.landscape.widening import in_32_bits
 from trl_lens.probes.probe import Probe, ProbeContext, Request
 from trl_lens.probes.replay import ReplayContext, replaying
 from trl_lens.probes.time_budget import Job
@@ -29,6 +31,7 @@ _SETTLED_ERROR = 0.1
 # A change in the loss, as a share of it, over one unit of length, that counts as none.
 _NEGLIGIBLE = 1e-3
 _TOO_LITTLE_TIME = "time_budget left too few steps of Lanczos for it to converge."
+_NOISY = "the gradient is noisy at small offsets, as with 16-bit arithmetic or routing to experts."
 
 
 class Curvature(Probe):
@@ -51,14 +54,11 @@ class Curvature(Probe):
         yield from self.context.probe_batch.trying(step, work)
 
     def _measure(self, step: Step, seconds: float, source: Replay | str) -> Iterator[Frame]:
-        copies = self.context.copies
         with (
-            replaying(self.weights, source, "curvature", seconds) as replay,
-            copies.borrowing(_LEAST_COPIES, _MOST_PRODUCTS + _WORKING_COPIES) as room,
+            self._room() as room,
+            in_32_bits(self.weights) as weights,
+            replaying(weights, source, "curvature", seconds) as replay,
         ):
-            if not room:
-                raise NotMeasuredError(f"It needs room: {copies.shortage(_LEAST_COPIES)}.")
-            require_32_bits(self.weights)
             slope = check_slope(replay)
             hessian = Hessian(replay)
             sampler = SurfaceSampler(replay, slope, step.number)
@@ -71,9 +71,13 @@ class Curvature(Probe):
             products = _products(replay, _FOR_SPECTRUM, _LEAST_PRODUCTS, _MOST_PRODUCTS)
             spectrum = lanczos(hessian.times, self.weights, basis, products, _both_ends_settled)
             shape = shape_of(slope, spectrum.top, spectrum.bottom)
-            if products < _MOST_PRODUCTS and spectrum.error > _SETTLED_ERROR and shape != "slope":
+            doubt = ""
+            if spectrum.error > _SETTLED_ERROR:
+                cause = _TOO_LITTLE_TIME if products < _MOST_PRODUCTS else _NOISY
+                doubt = f"The eigenvalues may be off by {spectrum.error:.0%}: {cause}"
+            if doubt and shape != "slope":
                 shape = ""
-                yield step.gap("curvature.shape", _TOO_LITTLE_TIME)
+                yield step.gap("curvature.shape", doubt)
             yield (
                 CURVATURE.at(
                     step.number,
@@ -87,7 +91,17 @@ class Curvature(Probe):
                 )
             )
             self._measured_at = step.number
-            yield from sampler.curvature_plane(spectrum.vectors, (spectrum.top, spectrum.bottom))
+            yield from sampler.curvature_plane(
+                spectrum.vectors, (spectrum.top, spectrum.bottom), doubt
+            )
+
+    @contextmanager
+    def _room(self) -> Iterator[int]:
+        copies = self.context.copies
+        with copies.borrowing(_LEAST_COPIES, _MOST_PRODUCTS + _WORKING_COPIES) as room:
+            if not room:
+                raise NotMeasuredError(f"It needs room: {copies.shortage(_LEAST_COPIES)}.")
+            yield room
 
     def _edge(
         self, step: Step, replay: ReplayContext, hessian: Hessian, basis: Tensor

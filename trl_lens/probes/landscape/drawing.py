@@ -101,7 +101,10 @@ class SurfaceSampler:
         )
         return self._draw("random", axes, (ranges.symmetric(reach),) * 2, since)
 
-    def curvature_plane(self, vectors: Tensor, curvatures: Sequence[float]) -> list[Frame]:
+    def curvature_plane(
+        self, vectors: Tensor, curvatures: Sequence[float], doubt: str
+    ) -> list[Frame]:
+        """`doubt` says why its axes may not be the eigenvectors, if they may not."""
         since = time.perf_counter(), self._replay.evaluations
         axes = [self._replay.weights.split(vector) for vector in vectors]
         # Each axis reaches as far as a parabola of its curvature needs to rise a little.
@@ -111,7 +114,7 @@ class SurfaceSampler:
             ranges.symmetric(math.sqrt(2 * rise / max(abs(curvature), floor)) if floor else 1.0)
             for curvature in curvatures
         )
-        return self._draw("curvature", axes, (xs, ys), since)
+        return self._draw("curvature", axes, (xs, ys), since, None, doubt)
 
     def _draw(
         self,
@@ -120,6 +123,7 @@ class SurfaceSampler:
         extent: tuple[Floats, Floats],
         since: tuple[float, int],
         passes: int | None = None,
+        doubt: str = "",
         /,
         **figures: float,
     ) -> list[Frame]:
@@ -134,7 +138,7 @@ class SurfaceSampler:
             centre=slope.loss,
             most=max(most, LEAST_EVALUATIONS),
         )
-        caveats = []
+        caveats = [doubt] if doubt else []
         if slope.disagrees:
             caveats.append(
                 f"The loss's slope is {slope.ratio:.2g} times what its gradient says, so this is "

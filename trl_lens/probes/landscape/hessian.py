@@ -12,17 +12,8 @@ from trl_lens.numerics.lanczos import length_of
 from trl_lens.probes.landscape.stability import Edge
 from trl_lens.probes.replay import ReplayContext
 from trl_lens.training.step import NotMeasuredError
-from trl_lens.training.weights import Weights
 
 _KINKS = ("Relu", "LeakyRelu", "Hardtanh", "MaxPool")
-
-
-def require_32_bits(weights: Weights) -> None:
-    if any(parameter.dtype.itemsize < 4 for parameter in weights.parameters):
-        raise NotMeasuredError(
-            "The trainable weights have 16 bits, in which the small offsets that curvature "
-            "needs round away. Keep them in fp32 and use mixed precision."
-        )
 
 
 class Hessian:
@@ -36,10 +27,10 @@ class Hessian:
     def __init__(self, replay: ReplayContext) -> None:
         weights = replay.weights
         resolution = max(torch.finfo(parameter.dtype).eps for parameter in weights.parameters)
-        everything = (p for p in weights.anatomy.model.parameters() if p.is_floating_point())
-        coarsest = max(torch.finfo(parameter.dtype).eps for parameter in everything)
         # Long enough to outweigh rounding in the gradients, and in the weights themselves.
-        self._length = max(coarsest ** (1 / 3) / 5, 5 * resolution * weights.norm(replay.centre))
+        self._length = max(
+            replay.resolution ** (1 / 3) / 5, 5 * resolution * weights.norm(replay.centre)
+        )
         self._replay = replay
         with torch.enable_grad():
             nodes = list(_graph_of(replay.inspect(replay.objective.loss, is_typical=True)))
