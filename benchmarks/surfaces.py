@@ -42,9 +42,9 @@ class WatchedSurfaceSampler(SurfaceSampler):
     """Keeps the plane that was drawn, and when its surface was ready."""
 
     def _draw(
-        self, plane: str, axes: Sequence[Direction], extent: Any, since: Any, **figures: float
+        self, plane: str, axes: Sequence[Direction], extent: Any, /, *rest: Any, **figures: float
     ) -> list[Frame]:
-        frames = super()._draw(plane, axes, extent, since, **figures)
+        frames = super()._draw(plane, axes, extent, *rest, **figures)
         self.axes, self.extent, self.ready_at = axes, extent, time.process_time()
         return frames
 

@@ -226,3 +226,30 @@ def test_a_plain_loops_meter_is_put_back(way, tmp_path):
         lens.after_step()
     assert len(only_run(tmp_path).table("surface"))
     assert (loop.meter.count, loop.meter.histogram.sum()) == (1, loss.item())
+
+
+@pytest.mark.parametrize(("from_a_thread", "steps"), [(False, 4), (True, 2)])
+def test_a_request_to_stop_during_a_replay(from_a_thread, steps, tmp_path):
+    class Stopping(tf.Trainer):
+        def compute_loss(self, model, inputs, **keywords):
+            def stop():
+                self.control.should_training_stop = True
+
+            if not model.training:
+                thread = threading.Thread(target=stop)
+                (thread.start(), thread.join()) if from_a_thread else stop()
+            return super().compute_loss(model, inputs, **keywords)
+
+    monitor = trl_lens.TrainingMonitor(save_path=tmp_path / "run", plot_frequency=2)
+    trainer = tiny_trainer("trainer", tmp_path, base=Stopping, callbacks=[monitor])
+    assert trainer.train().global_step == steps
+
+
+def test_hooks_keep_their_order_when_a_loss_adds_one(tmp_path):
+    def leaves_a_hook(own, model):
+        stack = model[0]
+        stack.register_forward_hook(lambda _, __, output: output + 1)
+        stack.register_forward_hook(lambda _, __, output: output * 2, prepend=True)
+        return lambda loss: 0 * stack.register_forward_hook(lambda *_: None).id
+
+    assert outcome(leaves_a_hook, tmp_path) == outcome(leaves_a_hook)

@@ -32,7 +32,7 @@ SIZES = {
     r"\w*hidden_size\w*|n_embd|d_model|\w*emb(ed|edding)?_(proj_)?(dim|size)|lru_width": 32,
     r"max_position_embeddings|n_positions": 128,
 }
-MOST_WEIGHTS = 5_000_000
+MOST_WEIGHTS = 10_000_000
 
 
 def small_config(kind, given=None):

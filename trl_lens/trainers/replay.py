@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -62,10 +63,24 @@ def bookkeeping_aside(trainer: Trainer) -> Iterator[None]:
     # Trainers gather their metrics in `compute_loss`, where a rank that failed would hang the rest.
     alone = dict.fromkeys(("gather", "gather_for_metrics", "pad_across_processes"), _own_part)
     with (
-        patched(trainer, log=_say_nothing, **own),
+        patched(trainer, log=_say_nothing, control=_Control(trainer.control), **own),
         patched(trainer.accelerator, reduce=lambda tensor, *_, **__: tensor, **alone),
     ):
         yield
+
+
+class _Control:
+    """Ignores a replayed loss that asks to stop, and obeys another thread that does meanwhile."""
+
+    def __init__(self, control: object) -> None:
+        vars(self).update(_control=control, _thread=threading.get_ident())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._control, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if threading.get_ident() != self._thread:
+            setattr(self._control, name, value)
 
 
 def _own_part(value: Any, *_: object, **__: object) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from trl_lens.probes.guard.objects import Saved, saved_binding, saved_state
 from trl_lens.probes.guard.signals import give_way_to_signals
@@ -92,7 +93,9 @@ def outside_training(model: nn.Module, *, in_eval_mode: bool) -> Iterator[Random
         p.device for m, _ in modes for p in m._parameters.values() if p is not None
     )
     every = (b for module, _ in modes for b in module._buffers.values() if b is not None)
-    buffers = [(b, b.clone()) for b in every if b.numel() <= _LARGEST_COPIED_BUFFER]
+    buffers = [
+        (b, b.clone()) for b in every if not is_lazy(b) and b.numel() <= _LARGEST_COPIED_BUFFER
+    ]
     with ExitStack() as stack:
         stack.callback(randomness.restore)
         stack.callback(_put_back, modes, buffers)

@@ -8,19 +8,19 @@ from enum import Enum
 from functools import cache, partial
 from numbers import Number
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from trl_lens.probes.guard.writes import place_of
-from trl_lens.ranks.shards import local
+from trl_lens.probes.guard.writes import dispatches_itself, place_of
 
 _VALUES = (
     *(NoneType, Number, str, bytes, range, Enum, PurePath, np.generic, torch.dtype, torch.device),
-    *(type, FunctionType, BuiltinFunctionType, MethodType, partial, torch.Generator),
+    *(type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, partial, torch.Generator),
 )
 _MUTABLE = (dict, list, set, deque)
 _CONTAINERS = (*_MUTABLE, tuple, frozenset)
@@ -82,7 +82,8 @@ def saved_binding(tensor: Tensor) -> Saved:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return local(tensor) is tensor and tensor.layout is torch.strided and tensor.is_leaf
+    is_special = is_lazy(tensor) or dispatches_itself(type(tensor))
+    return not is_special and tensor.layout is torch.strided and tensor.is_leaf
 
 
 def _plain_parts(root: object) -> list[object] | None:
@@ -107,9 +108,7 @@ def _plain_parts(root: object) -> list[object] | None:
     return parts
 
 
-@cache
-def _is_value(kind: type) -> bool:
-    return issubclass(kind, _VALUES)
+_is_value: Callable[[type], bool] = cache(lambda kind: issubclass(kind, _VALUES))
 
 
 def _saved(target: Any) -> Saved | None:
@@ -128,7 +127,7 @@ def _saved(target: Any) -> Saved | None:
 
 def _items(container: Any) -> list[Any]:
     """A dictionary's keys are followed by its values."""
-    return [*container, *dict.values(container)] if isinstance(container, dict) else list(container)
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 def _are_identical(items: list[Any], others: list[Any]) -> bool:

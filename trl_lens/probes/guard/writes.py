@@ -18,7 +18,6 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 # The copies may take this share of the free memory, which is looked up only past this many bytes.
 _MOST_SHARE, _ALWAYS_FITS = 0.25, 1 << 26
 _MADE_FROM_PYTHON = torch.ops.aten.lift_fresh.default
-_PLAIN = Tensor.__torch_dispatch__
 
 
 class WriteWatch(TorchDispatchMode):
@@ -53,7 +52,7 @@ class WriteWatch(TorchDispatchMode):
             generator.set_state(state)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and not all(kind.__torch_dispatch__ is _PLAIN for kind in types):
+        if any(map(dispatches_itself, types)):
             return NotImplemented  # A DTensor, say, will come back as operations on its shard.
         kwargs, (written, allocates) = kwargs or {}, _effects_of(func)
         for index, name, needs in written:
@@ -84,6 +83,10 @@ class WriteWatch(TorchDispatchMode):
                     "tensors, and the host has no room for the copies that would undo that."
                 )
             self._tensors[place] = given, given.detach(), given.detach().to("cpu", copy=True)
+
+
+def dispatches_itself(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def place_of(tensor: Tensor) -> object:
