@@ -108,7 +108,7 @@ def count_collectives(saved, folder, rank):
 
 def train_failing(saved, folder, rank):
     """The second rank runs out of memory in a replay, and loses a measurement in step 2."""
-    loss_with, read = ReplayContext.loss_with, Residuals.after_backward
+    loss_with, read = ReplayContext._loss_with, Residuals.after_backward
 
     def run_out(replay, tensors):
         if rank == 1 and replay.evaluations == 5:
@@ -119,7 +119,7 @@ def train_failing(saved, folder, rank):
         return 1 / 0 if rank == 1 and step.number == 2 else read(measurement, step, hooks)
 
     with (
-        mock.patch.object(ReplayContext, "loss_with", run_out),
+        mock.patch.object(ReplayContext, "_loss_with", run_out),
         mock.patch.object(Residuals, "after_backward", break_reading),
     ):
         return run_job(model_of(saved, fsdp_size=2), folder, [rank])

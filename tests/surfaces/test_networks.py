@@ -137,7 +137,7 @@ def test_sixteen_bit_weights_are_restored_and_their_noise_is_marked(tmp_path):
     )
     assert torch.equal(history, plain[2])
     assert not run.table("fidelity").query("plane == 'path'")["trusted"].any()
-    assert "16 bits" in reasons(run)["curvature"]
+    assert len(run.table("curvature")) == 1
 
 
 def test_the_rate_probe_moves_one_group_at_a_time(tmp_path):

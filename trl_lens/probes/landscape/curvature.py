@@ -72,8 +72,10 @@ class Curvature(Probe):
             spectrum = lanczos(hessian.times, self.weights, basis, products, _both_ends_settled)
             shape = shape_of(slope, spectrum.top, spectrum.bottom)
             doubt = ""
-            if spectrum.error > _SETTLED_ERROR:
-                cause = _TOO_LITTLE_TIME if products < _MOST_PRODUCTS else _NOISY
+            is_cut_short = products < _MOST_PRODUCTS
+            # The error is relative, so where both ends are 0 it is always large.
+            if spectrum.error > _SETTLED_ERROR and (is_cut_short or shape != "flat"):
+                cause = _TOO_LITTLE_TIME if is_cut_short else _NOISY
                 doubt = f"The eigenvalues may be off by {spectrum.error:.0%}: {cause}"
             if doubt and shape != "slope":
                 shape = ""
