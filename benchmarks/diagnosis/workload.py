@@ -178,7 +178,7 @@ class Workload:
             action()
 
     def _settings(self) -> dict[str, Any]:
-        # With no time to spare, nothing is measured that depends on how busy the machine is.
+        # With no time to spare, no probe runs at a step that depends on how busy the machine is.
         usual = {"save_path": self.folder / "run", "enable_3d": False, "time_budget": 0}
         return usual | (self.lens or {})
 
