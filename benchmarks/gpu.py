@@ -132,11 +132,12 @@ def train(name: str, steps: int, toy: bool, watched: bool) -> Outcome:
         trainer.train()
         peak = 0 if ON_CPU else torch.accelerator.max_memory_allocated()
         seconds = time.perf_counter() - started
-        gaps = trl_lens.read(folder)["."].table("not_measured")["what"] if watched else []
+        runs = trl_lens.read(folder).values() if watched else ()
+        gaps = {what for run in runs for what in run.table("not_measured")["what"]}
     checksum = 0
     for parameter in trainer.model.parameters():
         checksum = zlib.crc32(parameter.detach().view(torch.uint8).cpu().numpy(), checksum)
-    return Outcome(seconds, peak, checksum, sorted(set(gaps)))
+    return Outcome(seconds, peak, checksum, sorted(gaps))
 
 
 def main() -> None:

@@ -81,9 +81,9 @@ class Plane:
             "evaluations": "{:.0f} evaluations",
         }
         stated = [words.format(known[key]) for key, words in facts.items() if key in known]
-        if known.get("batch_share", 1) < 1:
-            stated.append(f"{known['batch_share']:.0%} of the batch")
         yield " · ".join(["error unknown"] * ("error" not in known) + stated)
+        if known.get("batch_share", 1) < 1:
+            yield f"on {known['batch_share']:.0%} of the batch, to save time or memory"
         if "variance_explained" in known:
             walk = known.get("random_walk_variance")
             baseline = "" if walk is None else f" (a random walk: {walk:.0%})"
