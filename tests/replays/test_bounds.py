@@ -79,6 +79,9 @@ def test_plot_frequency_is_obeyed_in_full(timed_run):
     assert paths["step"].tolist() == [2, 4]
     assert (paths["batch_share"] == 1).all()
     assert (paths["error"] < 0.02).all()
+    assert run.table("fidelity")["evaluations"].min() > 20
+    assert run.table("curvature")["stability"].notna().all()
+    assert "time_budget" not in reasons(run)
 
 
 def test_a_probe_batch_is_never_cut(timed_run):

@@ -50,7 +50,9 @@ STEPS_BEFORE_JUDGING = 200
 class TimeBudget:
     """Work that can wait does so until it fits. Work that cannot is told how long it may take."""
 
-    def __init__(self, share: float) -> None:
+    def __init__(self, share: float, *, closes_in_full: bool = False) -> None:
+        """`closes_in_full`: the user has asked for pictures, so the last ones are ordered too."""
+        self._ordered = (Job.ORDERED, Job.CLOSING) if closes_in_full else (Job.ORDERED,)
         self.training_seconds = 0.0
         self.closing_passes = 0
         """What the closing probes need at their smallest, in forward passes."""
@@ -75,7 +77,7 @@ class TimeBudget:
     def seconds_left(self) -> float:
         """Negative if the lens has taken more than it may."""
         allowed = self._share * self.training_seconds + GRACE_SECONDS
-        return allowed - self.lens_seconds + self._spent[Job.ORDERED]
+        return allowed - self.lens_seconds + sum(self._spent[job] for job in self._ordered)
 
     def count_step(self, training_seconds: float, lens_seconds: float) -> float:
         """Returns how much of `lens_seconds` was routine recording."""
@@ -104,7 +106,7 @@ class TimeBudget:
 
     def seconds_for(self, job: Job) -> float:
         """How long it may take if it starts now. One that has waited its turn is done in full."""
-        if job is Job.CLOSING:
+        if job is Job.CLOSING and job not in self._ordered:
             report = self._last_cost.get(Job.PUBLISHING, _FOR_REPORT * GRACE_SECONDS)
             return self.seconds_left - report
         return _FOR_ONE_JOB * self._left_before_closing() if job in _CANNOT_WAIT else math.inf

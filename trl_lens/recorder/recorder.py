@@ -80,7 +80,8 @@ class Recorder:
         start = start_of(setup, dispatcher)
         self.diagnosis = open_sinks(setup, start, dispatcher) if dispatcher.speaks else None
         self._blocks = find_blocks(setup, self._anatomy, ranks, dispatcher)
-        self._device, self._time = device_of(setup.model), TimeBudget(self.settings.time_budget)
+        self._device, plots = device_of(setup.model), bool(self.settings.plot_frequency)
+        self._time = TimeBudget(self.settings.time_budget, closes_in_full=plots)
         self._failures = Failures(ranks, dispatcher)
         self._collector = Collector(ranks, self._failures, dispatcher)
         self._probe_batch = ProbeBatch(setup.settings, self._time, ranks)
