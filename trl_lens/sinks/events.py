@@ -26,6 +26,8 @@ _DESCRIPTIONS = {
         *(tables.CAPACITY, tables.RESUMES, tables.TRIAL, tables.TRIAL_SETTINGS),
     )
 }
+# Other processes go by these: whether a run is alive, and which trial it is.
+_URGENT = {EVENTS.name, tables.TRIAL.name}
 _STATEMENTS = {NOT_MEASURED.name, tables.FINDINGS.name}
 
 HEADLINES = {
@@ -68,7 +70,7 @@ class EventSink:
     def write(self, frames: Sequence[Frame]) -> None:
         with self._lock:
             self._waiting.extend(frames)
-            urgent = self._error or any(frame.table == EVENTS.name for frame in frames)
+            urgent = self._error or any(frame.table in _URGENT for frame in frames)
             if urgent or len(self._waiting) >= _MOST_WAITING_FRAMES:
                 self.flush()
             elif self._timer is None:
