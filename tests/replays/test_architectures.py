@@ -1,15 +1,13 @@
 """Every causal architecture of transformers trains the same with every probe on."""
 
 import copy
-from contextlib import nullcontext
-from functools import partial
 
 import pytest
 import torch
 import transformers as tf
 
-import trl_lens
 from tests.support.architectures import ARCHITECTURES, small_model
+from tests.support.layouts import run_loop
 from tests.support.models import tiny_batch
 from tests.support.recording import failures, fingerprint, only_run
 
@@ -24,16 +22,8 @@ def trained(model, folder=None):
     def loss_of(batch):
         return model(input_ids=batch["input_ids"], labels=batch["input_ids"], use_cache=False).loss
 
-    settings = {"save_path": folder, "sample_every": 1, "plot_frequency": 2}
-    with trl_lens.Lens(model, optimizer, **settings) if folder else nullcontext() as lens:
-        for seed in range(3):
-            (loss := loss_of(batch := tiny_batch(seed=seed, rows=2, length=8))).backward()
-            if lens:
-                lens.after_backward(loss, replay=partial(loss_of, batch))
-            optimizer.step()
-            optimizer.zero_grad()
-            if lens:
-                lens.after_step()
+    batches = (tiny_batch(seed=seed, rows=2, length=8) for seed in range(3))
+    run_loop(model, optimizer, loss_of, batches, folder, sample_every=1, plot_frequency=2)
     return fingerprint(model, optimizer)
 
 

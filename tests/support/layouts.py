@@ -35,14 +35,11 @@ def batch_of(step, halves=(0, 1)):
     return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
 
 
-def run_job(model, folder, halves=(0, 1), *, steps=STEPS, loss_of=None, each_step=None, **settings):
-    """Train under the lens, or without it if there is no `folder`. Returns the local weights."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, foreach=False)
-    loss_of = loss_of or (lambda batch: model(**batch).loss)
-    settings = SETTINGS | {"save_path": folder} | settings
+def run_loop(model, optimizer, loss_of, batches, folder, each_step=None, **settings):
+    """A plain loop under the lens, or without it if there is no `folder`."""
+    settings = {"save_path": folder} | settings
     with trl_lens.Lens(model, optimizer, **settings) if folder else nullcontext() as lens:
-        for step in range(1, steps + 1):
-            batch = batch_of(step, halves)
+        for step, batch in enumerate(batches, start=1):
             (loss := loss_of(batch)).backward()
             if lens:
                 lens.after_backward(loss, replay=partial(loss_of, batch))
@@ -52,6 +49,14 @@ def run_job(model, folder, halves=(0, 1), *, steps=STEPS, loss_of=None, each_ste
                 lens.after_step()
             if each_step:
                 each_step(step)
+
+
+def run_job(model, folder, halves=(0, 1), *, steps=STEPS, loss_of=None, each_step=None, **settings):
+    """Train under the lens, or without it if there is no `folder`. Returns the local weights."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, foreach=False)
+    loss_of = loss_of or (lambda batch: model(**batch).loss)
+    batches = (batch_of(step, halves) for step in range(1, steps + 1))
+    run_loop(model, optimizer, loss_of, batches, folder, each_step, **SETTINGS | settings)
     return [getattr(p, "_local_tensor", p).detach().clone() for p in model.parameters()]
 
 
