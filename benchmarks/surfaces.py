@@ -10,7 +10,7 @@ one thread, which other work on the machine disturbs less than it does the clock
 
 import argparse
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
@@ -32,7 +32,7 @@ from trl_lens.probes.landscape.trajectory import Trajectory
 from trl_lens.probes.replay import replaying
 from trl_lens.schema.frames import Floats, Frame
 from trl_lens.training.step import Loss, Objective
-from trl_lens.training.weights import Direction, Weights
+from trl_lens.training.weights import Weights
 
 STEPS, SNAPSHOTS = 40, 4
 PLANES = ("path", "random")
@@ -41,10 +41,8 @@ PLANES = ("path", "random")
 class WatchedSurfaceSampler(SurfaceSampler):
     """Keeps the plane that was drawn, and when its surface was ready."""
 
-    def _draw(
-        self, plane: str, axes: Sequence[Direction], extent: Any, /, *rest: Any, **figures: float
-    ) -> list[Frame]:
-        frames = super()._draw(plane, axes, extent, *rest, **figures)
+    def _draw(self, plane: str, axes: Any, extent: Any, since: Any, **more: Any) -> list[Frame]:
+        frames = super()._draw(plane, axes, extent, since, **more)
         self.axes, self.extent, self.ready_at = axes, extent, time.process_time()
         return frames
 
@@ -53,7 +51,7 @@ def dense_grid(
     weights: Weights, sampler: WatchedSurfaceSampler, loss: Loss
 ) -> tuple[Floats, float]:
     """The grid by `loss-landscapes`, as (y, x), and its seconds."""
-    (xs, ys), (along, across) = sampler.extent, sampler.axes
+    (xs, ys), ([(_, along)], [(_, across)]) = sampler.extent, sampler.axes
     centre = [parameter.detach().clone() for parameter in weights.parameters]
 
     def at(x: float, y: float) -> nn.Module:

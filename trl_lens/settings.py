@@ -49,7 +49,7 @@ class Arguments(TypedDict, total=False):
     save_path: str | os.PathLike[str] | None
     sample_every: int
     time_budget: float
-    snapshot_budget_gib: float
+    snapshot_budget_gib: float | None
     blocks: str | None
     probe_batch: Any
     stop_on_critical: bool
@@ -67,7 +67,7 @@ class Settings(BaseSettings):
     save_path: Annotated[Path, AfterValidator(_usable_folder)] | None = None
     sample_every: _Steps = 10
     time_budget: Annotated[_Amount, Field(le=1)] = 0.05
-    snapshot_budget_gib: _Amount = 4
+    snapshot_budget_gib: _Amount | None = None
     blocks: Annotated[str, AfterValidator(_has_placeholder)] | None = None
     probe_batch: Any = Field(default=None, exclude=True)
     stop_on_critical: bool = False

@@ -23,7 +23,6 @@ from tests.support.ranks import launch
 from tests.support.recording import failures, flat_weights, only_run, reasons
 from tests.support.trainers import tiny_trainer
 from trl_lens.measurements.residuals import Residuals
-from trl_lens.probes.replay import ReplayContext
 from trl_lens.ranks.shards import local
 from trl_lens.recorder import steering
 
@@ -107,22 +106,29 @@ def count_collectives(saved, folder, rank):
 
 
 def train_failing(saved, folder, rank):
-    """The second rank runs out of memory in a replay, and loses a measurement in step 2."""
-    loss_with, read = ReplayContext._loss_with, Residuals.after_backward
+    """The second rank runs out of memory between two collectives of a forward pass, then of a
+    backward pass, and loses a measurement in step 2."""
+    model, read = model_of(saved, fsdp_size=2), Residuals.after_backward
 
-    def run_out(replay, tensors):
-        if rank == 1 and replay.evaluations == 5:
-            raise torch.OutOfMemoryError("out of memory")
-        return loss_with(replay, tensors)
+    def run_out(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    def needs_memory(module, _, output):
+        if rank == 1 and not module.training and output.requires_grad and len(output) > 2:
+            output.register_hook(run_out)
+        elif rank == 1 and not module.training and len(output) > 1 and not output.requires_grad:
+            run_out()
+
+    model.model.layers[1].mlp.register_forward_hook(needs_memory)
 
     def break_reading(measurement, step, hooks):
         return 1 / 0 if rank == 1 and step.number == 2 else read(measurement, step, hooks)
 
     with (
-        mock.patch.object(ReplayContext, "_loss_with", run_out),
         mock.patch.object(Residuals, "after_backward", break_reading),
+        mock.patch("trl_lens.training.shrinking._LEAST_TOKENS", 1),
     ):
-        return run_job(model_of(saved, fsdp_size=2), folder, [rank])
+        return run_job(model, folder, [0, 1])
 
 
 def train_poisoned(saved, folder, rank, **layout):
@@ -145,7 +151,9 @@ def jobs(folder, rank):
         bare[name] = run_job(model_of(saved, **layout), None, halves)
         watched = run_job(model_of(saved, **layout), folder / name, halves)
         facts[name] = are_identical(bare[name], watched)
-    facts["failing"] = are_identical(bare["fsdp"], train_failing(saved, folder / "failing", rank))
+    facts["failing"] = are_identical(
+        run_job(model_of(saved, fsdp_size=2), None), train_failing(saved, folder / "failing", rank)
+    )
     facts["collectives"] = count_collectives(saved, folder / "counted", rank)
     for name in ("ddp", "fsdp"):
         train_poisoned(saved, folder / f"poisoned_{name}", rank, **LAYOUTS[name])
@@ -212,10 +220,10 @@ def test_a_step_adds_one_small_collective(folder):
         assert max(own["collectives"][-1]) < 64 * 1024
 
 
-def test_a_failure_on_one_rank_costs_a_probe_on_all_and_hangs_none(folder):
+def test_a_failure_on_one_rank_means_a_smaller_try_on_all_and_hangs_none(folder):
     run = only_run(folder / "failing")
     assert [own["failing"] for own in facts(folder)] == [True, True]
-    assert "On rank 1: Stopped by OutOfMemoryError" in reasons(run)["surface"]
+    assert run.table("fidelity")["batch_share"].tolist() == [0.25] * 4
     assert "On rank 1: Stopped by ZeroDivisionError" in reasons(run)["residuals"]
     assert_tables_agree(run, only_run(folder / "alone"), "gradients")
     assert len(run.table("curvature")) == 1

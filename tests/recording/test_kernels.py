@@ -101,6 +101,7 @@ def train_quantised(folder):
     for bits in ("load_in_4bit", "load_in_8bit"):
         run = assert_true_norms_and_no_change(partial(make, **{bits: True}), Path(folder, bits))
         assert set(run.table("residuals")["branch"]) == {"block", "attention", "mlp"}
+        assert run.table("curvature")["top"].item() > 0
 
 
 @pytest.mark.integration

@@ -20,8 +20,20 @@ from torch.utils._pytree import tree_leaves
 DEVICE, HOST = torch.device("cpu", 1), torch.device("cpu")
 
 _MAY_CROSS = ("copy_", "_foreach_copy_", "index", "index_put", "index_put_", "_index_put_impl_")
+_counted = weakref.WeakKeyDictionary()
 _places = weakref.WeakKeyDictionary()
 """By storage. None for what torch has made inside an operation, which fits either place."""
+
+
+class DeviceMemory:
+    """The bytes that tensors hold on the device. Reset `peak` at will."""
+
+    held = peak = 0
+
+    @classmethod
+    def add(cls, count):
+        cls.held += count
+        cls.peak = max(cls.peak, cls.held)
 
 
 @contextmanager
@@ -68,7 +80,13 @@ def _place(tensor):
 
 def _put(result, place):
     for tensor in _tensors(result):
-        _places[_storage(tensor)] = place
+        storage = _storage(tensor)
+        if counted := _counted.pop(storage, None):
+            counted()
+        _places[storage] = place
+        if place == DEVICE:
+            DeviceMemory.add(size := storage.nbytes())
+            _counted[storage] = weakref.finalize(storage, DeviceMemory.add, -size)
     return result
 
 

@@ -90,6 +90,8 @@ class AttentionCall(NamedTuple):
     mask: Tensor | None = None
     is_causal: bool = False
     scale: float | None = None
+    adjust: Callable[[Tensor, slice], Tensor] | None = None
+    """Does to the logits of a slice of the queries whatever else the kernel does to them."""
 
 
 class BlockPass(NamedTuple):

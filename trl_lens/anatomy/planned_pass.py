@@ -10,6 +10,7 @@ from trl_lens.anatomy.anatomy import Block
 from trl_lens.anatomy.attention import fused_call, on_fused_attention
 from trl_lens.anatomy.calls import Arguments, Keywords
 from trl_lens.anatomy.hooks import Hooks
+from trl_lens.anatomy.kernels import kernel_call, on_attention_kernels
 from trl_lens.anatomy.observations import (
     WHOLE_BLOCK,
     Activation,
@@ -61,7 +62,14 @@ class PlannedPass:
         # A `Place` is equal to the plain tuple, which is quicker to make.
         self._found = {(block.module, False, 1): self._input}
         self._calls: list[nn.Module] = []
-        self.stop = on_fused_attention(partial(hooks.call, self._attend))
+        self._ends = (
+            on_fused_attention(partial(hooks.call, self._attend)),
+            on_attention_kernels(partial(hooks.call, self._attend_in_kernel)),
+        )
+
+    def stop(self) -> None:
+        for end in self._ends:
+            end()
 
     def enter(self, module: nn.Module, arguments: Arguments, keywords: Keywords) -> None:
         self._calls.append(module)
@@ -92,3 +100,6 @@ class PlannedPass:
 
     def _attend(self, arguments: Arguments, keywords: Keywords, result: Tensor) -> None:
         self.attentions.append(fused_call(Gradient.of(result, self._hooks), *arguments, **keywords))
+
+    def _attend_in_kernel(self, arguments: Arguments, keywords: Keywords, result: Tensor) -> None:
+        self.attentions.append(kernel_call(result, self._hooks, *arguments, **keywords))

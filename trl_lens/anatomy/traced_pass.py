@@ -1,7 +1,9 @@
 """Follows every operation of one pass through a block. It needs to know nothing beforehand."""
 
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from trl_lens.anatomy.attention import AttentionWatch, on_fused_attention
 from trl_lens.anatomy.branches import ADDITIONS, BranchWatch
 from trl_lens.anatomy.calls import Arguments, Keywords
 from trl_lens.anatomy.hooks import Hooks
+from trl_lens.anatomy.kernels import kernel_call, on_attention_kernels
 from trl_lens.anatomy.observations import Branch, first_tensor
 from trl_lens.anatomy.planned_pass import Place, Plan, parts_of
 
@@ -43,6 +46,8 @@ class TracedPass(TorchFunctionMode):
         inner = list(block.module.modules())[1:] if plan else block.attentions
         self._boundaries.around(inner, self._enter, self._leave)
         self._stop.callback(on_fused_attention(lambda *_: self._fused_calls.append(None)))
+        look = partial(hooks.call, self._attend_in_kernel)
+        self._stop.callback(on_attention_kernels(look, self._paused))
         self._stop.enter_context(self)
 
     def stop(self) -> None:
@@ -88,6 +93,20 @@ class TracedPass(TorchFunctionMode):
     def _after_operation(self, name: str, args: Arguments, keywords: Keywords, result: Any) -> None:
         attends = self._attention.is_output(name, args, keywords, result)
         self._branches.after_operation(name, (*args, *keywords.values()), result, attends)
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """A kernel counts as one operation. Flex attention would be compiled anew under a mode."""
+        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        try:
+            yield
+        finally:
+            self.__enter__()  # type: ignore[no-untyped-call]
+
+    def _attend_in_kernel(self, arguments: Arguments, keywords: Keywords, result: Tensor) -> None:
+        self.attentions.append(kernel_call(result, self._hooks, *arguments, **keywords))
+        self._fused_calls.append(None)
+        self._branches.after_operation("", (*arguments, *keywords.values()), result, True)
 
     def _enter(self, module: nn.Module, arguments: Arguments, keywords: Keywords) -> None:
         self._calls.append(module)

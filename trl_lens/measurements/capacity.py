@@ -8,7 +8,7 @@ import torch
 
 from trl_lens.anatomy.hooks import Hooks
 from trl_lens.measurements.measurement import Context, Measurement, Reading
-from trl_lens.numerics.tensors import device_of
+from trl_lens.numerics.tensors import devices_of
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import CAPACITY
 from trl_lens.training.host_memory import free_host_bytes
@@ -28,10 +28,10 @@ class Capacity(Measurement):
     def _report(self, step: Step) -> Iterator[Frame]:
         self._done = True
         host = psutil.Process().memory_info().rss + free_host_bytes()
-        device = device_of(self.weights.anatomy.model)
-        query = getattr(torch.get_device_module(device), "mem_get_info", None)
+        devices = [d for d in devices_of(self.weights.anatomy.model) if d.type != "cpu"]
+        query = devices and getattr(torch.get_device_module(devices[0]), "mem_get_info", None)
         yield CAPACITY.at(
             step.number,
             host_memory_gib=host / 2**30,
-            device_memory_gib=query(device)[1] / 2**30 if query else None,
+            device_memory_gib=sum(query(d)[1] for d in devices) / 2**30 if query else None,
         )

@@ -62,7 +62,7 @@ class Heads(BlockMeasurement):
                 logits = (
                     batch * heads * min(queries, attention.MOST_QUERIES) * call.inputs[1].shape[2]
                 )
-                shared = real, call.mask, call.is_causal, call.scale
+                shared = real, call.mask, call.is_causal, call.scale, call.adjust
                 self._fused.add(one, *call.inputs, shared=shared, elements=logits)
 
     def after_backward(self, step: Step, hooks: Hooks) -> Reading:
@@ -111,7 +111,7 @@ class Heads(BlockMeasurement):
             (name for name, flag in blocks.by_key().items() if flag), key=depth.__getitem__
         )
         yield from step.gap_in(
-            opaque, "heads", "its attention kernel is opaque; SDPA and eager are not"
+            opaque, "heads", "its attention kernel is opaque. Eager, SDPA, flash and flex are not"
         )
         if blocks.keys and not keys and not opaque:
             yield step.gap("heads", "The blocks have no attention.")

@@ -1,6 +1,7 @@
 """The entropy and the largest logit of attention heads, for a stack of calls at once."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ def of_queries_and_keys(
     mask: Tensor | None,
     is_causal: bool,
     scale: float | None,
+    adjust: Callable[[Tensor, slice], Tensor] | None = None,
 ) -> Tensor:
     """As `of_logits`, from stacks of the arguments of `scaled_dot_product_attention`."""
     calls, batch, heads, queries, width = query.shape
@@ -47,7 +49,7 @@ def of_queries_and_keys(
             logits += _bias(places[:keys] <= places[:queries][rows, None])
         if mask is not None:
             logits += _bias(mask.expand(*mask.shape[:-2], queries, keys)[..., rows, :])
-        pieces.append(_by_query(logits))
+        pieces.append(_by_query(adjust(logits, rows) if adjust else logits))
     return _over_queries(pieces, real, queries)
 
 

@@ -1,7 +1,7 @@
 """The plane that holds most of a path.
 
 The whole path is known only as count sketches, which give distances but no directions. A few
-snapshots give directions. The plane is the best one, for the whole path, among those they span.
+vectors are known whole. The plane is the best one, for the whole path, among those they span.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,8 +21,8 @@ _NEGLIGIBLE = 1e-10
 @dataclass(frozen=True)
 class PathPlane:
     weights: Floats
-    """(axes, snapshots): each orthonormal axis as a sum of `snapshot - centre`. A straight path
-    has one axis, and weights that never moved have none."""
+    """(axes, vectors): each orthonormal axis as a sum of the known vectors. A straight path has one
+    axis, and weights that never moved have none."""
     coordinates: Floats
     """(points, 2), with the centre at the origin."""
     off_plane: Floats
@@ -49,22 +49,28 @@ def combine(weights: Floats, snapshots: Sequence[Tensor], centre: Sequence[Tenso
     return combined
 
 
-def path_plane(sketches: Floats, snapshot_rows: Sequence[int], products: Floats) -> PathPlane:
-    """The path's top two principal directions within the snapshots' span.
+def principal_directions(sketches: Floats, spanning: Floats) -> Floats:
+    """A path's, within the span of the sketches in `spanning`, and as sums of those."""
+    orthonormal = _orthonormal(spanning @ spanning.T)
+    return (orthonormal @ _principal_axes(sketches @ (orthonormal.T @ spanning).T)).T
 
-    `sketches` is (points, width), relative to the centre. `snapshot_rows` says which points are the
-    snapshots, and `products` is their `gram`. Their own coordinates are exact.
+
+def path_plane(
+    sketches: Floats, spanning: Floats, products: Floats, exact_rows: Sequence[int] = ()
+) -> PathPlane:
+    """The path's top two principal directions within the span of some vectors.
+
+    `sketches` is (points, width), relative to the centre. `spanning` has the vectors' sketches, and
+    `products` their inner products. If they lead to points of the path, `exact_rows` says to which.
     """
-    lengths, directions = np.linalg.eigh(products)
-    real = lengths > _NEGLIGIBLE * lengths[-1]
-    orthonormal = directions[:, real] / np.sqrt(lengths[real])
-    sketched_basis = orthonormal.T @ sketches[snapshot_rows]
+    orthonormal = _orthonormal(products)
+    sketched_basis = orthonormal.T @ spanning
     inside = sketches @ np.linalg.pinv(sketched_basis)
     outside = sketches - inside @ sketched_basis
-    inside[snapshot_rows], outside[snapshot_rows] = products @ orthonormal, 0
+    if exact_rows:
+        inside[exact_rows], outside[exact_rows] = products @ orthonormal, 0
 
-    centred = inside - inside.mean(axis=0)
-    axes = np.linalg.eigh(centred.T @ centred).eigenvectors[:, ::-1][:, :2]
+    axes = _principal_axes(inside)[:, :2]
     # The path comes from the left, and bends upwards.
     side = np.array([-inside[0], inside.mean(axis=0)])[: axes.shape[1]]
     axes = axes * np.where(np.einsum("ij,ji->i", side, axes) < 0, -1, 1)
@@ -88,6 +94,19 @@ def random_walk_variance(points: int) -> float:
     """
     shares = np.sin(np.pi * np.arange(1, points) / (2 * points)) ** -2.0
     return float(shares[:2].sum() / shares.sum())
+
+
+def _orthonormal(products: Floats) -> Floats:
+    """Columns that combine vectors with these inner products into an orthonormal basis."""
+    lengths, directions = np.linalg.eigh(products)
+    real = lengths > _NEGLIGIBLE * lengths[-1]
+    return np.asarray(directions[:, real] / np.sqrt(lengths[real]))
+
+
+def _principal_axes(points: Floats) -> Floats:
+    """As columns, the one with the most variance first."""
+    centred = points - points.mean(axis=0)
+    return np.linalg.eigh(centred.T @ centred).eigenvectors[:, ::-1]
 
 
 def _differences(

@@ -14,9 +14,10 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def device_of(model: nn.Module) -> torch.device:
-    """The first device on which `model` has weights."""
-    return next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
+def devices_of(model: nn.Module) -> list[torch.device]:
+    """Those on which `model` has weights, with any accelerators first."""
+    found = dict.fromkeys(p.device for p in model.parameters() if not p.is_meta)
+    return sorted(found, key=lambda device: device.type == "cpu") or [torch.device("cpu")]
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:

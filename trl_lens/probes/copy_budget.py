@@ -6,47 +6,58 @@ from contextlib import contextmanager
 from trl_lens.training.host_memory import free_host_bytes
 from trl_lens.training.weights import Weights
 
+# Unless the user sets a budget, it is the larger of these. The second is 2.5 times bf16 weights.
+_DEFAULT_GIB, _DEFAULT_BYTES_A_WEIGHT = 4, 5
+# Training on the host has yet to allocate its gradients and two moments.
+_COPIES_FOR_TRAINING = 3
+
 
 class CopyBudget:
-    """Hands out room on the host, in whole copies of each rank's trainable parameters.
+    """Hands out room on the host, in copies of each rank's trainable parameters at 32 bits.
 
-    The ranks of a machine share its budget, and all go by the rank with the least room.
+    The ranks of a machine share its budget, and all go by the rank with the least room. Running out
+    of host memory cannot be caught, so the copies take at most half of what is free.
     """
 
-    def __init__(self, budget_gib: float, weights: Weights) -> None:
-        copy_gib = weights.local_size * weights.dtype.itemsize * weights.layout.neighbours / 2**30
-        # Running out of host memory is the one failure that cannot be caught.
-        free_gib = free_host_bytes() / 2**30
-        everyone = weights.ranks.gather((copy_gib, free_gib), "the room for copies")
-        self._copy_gib = max(copy for copy, _ in everyone)
-        self._free_gib = min(free for _, free in everyone)
+    def __init__(self, budget_gib: float | None, weights: Weights) -> None:
+        self._ranks, itemsize = weights.ranks, weights.dtype.itemsize
+        own_gib = weights.local_size * itemsize * weights.layout.neighbours / 2**30
+        self._copy_gib = max(self._ranks.gather(own_gib, "the size of a copy"))
+        if budget_gib is None:
+            budget_gib = max(_DEFAULT_GIB, self._copy_gib * _DEFAULT_BYTES_A_WEIGHT / itemsize)
         self._budget_gib = budget_gib
-        room_gib = min(budget_gib, self._free_gib / 2)
-        self.free = int(room_gib / self._copy_gib) if self._copy_gib else 0
+        is_on_host = all(parameter.is_cpu for parameter in weights.parameters)
+        self._free_gib = self._measure(is_on_host * _COPIES_FOR_TRAINING * self._copy_gib)
+        self.free = min(budget_gib, self._free_gib / 2) / self._copy_gib if self._copy_gib else 0
 
     def claim(self, least: int, most: int) -> int:
         """Take up to `most` copies, or none if there is no room for `least`."""
-        claimed = min(most, self.free) if self.free >= least else 0
+        claimed = min(most, int(self.free)) if self.free >= least else 0
         self.free -= claimed
         return claimed
 
-    def release(self, claimed: int) -> None:
+    def release(self, claimed: float) -> None:
         self.free += claimed
 
     @contextmanager
     def borrowing(self, least: int, most: int) -> Iterator[int]:
-        claimed = self.claim(least, most)
+        """The job may have grown since its start, so all ranks look at the free memory again."""
+        self._free_gib = self._measure()
+        most = min(most, int(self._free_gib / 2 / self._copy_gib))
+        claimed = self.claim(least, most) if most >= least else 0
         try:
             yield claimed
         finally:
             self.release(claimed)
 
-    def shortage(self, copies: int) -> str:
+    def shortage(self, copies: float) -> str:
         """Why `copies` do not fit."""
-        limit = f"snapshot_budget_gib={self._budget_gib:g}"
+        limit = f"snapshot_budget_gib={self._budget_gib:.3g}"
         if self._free_gib / 2 < self._budget_gib:
             limit = f"half of the {self._free_gib:.3g} GiB of free host memory"
-        return (
-            f"{copies} more {'copy' if copies == 1 else 'copies'} of the trainable weights, at "
-            f"{self._copy_gib:.3g} GiB each, would exceed {limit}"
-        )
+        needed = copies * self._copy_gib
+        return f"{needed:.3g} GiB more for copies of the trainable weights would exceed {limit}"
+
+    def _measure(self, promised_gib: float = 0) -> float:
+        own = max(free_host_bytes() / 2**30 - promised_gib, 0)
+        return min(self._ranks.gather(own, "the free memory"))

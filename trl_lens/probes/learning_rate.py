@@ -1,19 +1,22 @@
 """The loss along the recent direction of travel, which says whether the learning rate suits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from trl_lens.numerics.quantization import Quantized
 from trl_lens.probes.probe import Probe, ProbeContext, Request
 from trl_lens.probes.replay import ReplayContext, replaying
+from trl_lens.probes.retries import BatchShare
+from trl_lens.probes.substitutes import Offset, scaled
 from trl_lens.probes.time_budget import Job
 from trl_lens.schema.frames import MISSING, Frame
 from trl_lens.schema.tables import RATE_PROBE, WHOLE_MODEL
-from trl_lens.training.step import NotMeasuredError, Step
-from trl_lens.training.weights import Direction, Weights
+from trl_lens.training.step import NotMeasuredError, Opener, Step
+from trl_lens.training.weights import Weights
 
 _WINDOW = 10
 _FIRST_STEP = 20
@@ -36,17 +39,27 @@ class LearningRateProbe(Probe):
 
     def __init__(self, context: ProbeContext) -> None:
         super().__init__(context)
-        self._fits = bool(context.copies.claim(1, 1))
-        self._anchor: Tensor | None = None
+        self._shared = context.compressed_path
+        """Its snapshot serves this probe too."""
+        self._fits = bool(self._shared or context.copies.claim(1, 1))
+        self._anchor: Sequence[Tensor | Quantized] | None = None
+        self._batch = BatchShare(self.weights.ranks)
         self._first = max(_FIRST_STEP, context.setup.warmup_steps + _WINDOW + 1)
 
     def prepare(self, step: Step) -> None:
+        if self._shared and self._ordinal(step.number + 1 + _WINDOW):
+            self._shared.keep_snapshot(step.number, _WINDOW)
         if self._ordinal(step.number + _WINDOW):
             if isinstance(step.batch.replay, str):
                 raise NotMeasuredError(step.batch.replay)
             if not self._fits:
                 raise NotMeasuredError(f"It needs room: {self.context.copies.shortage(1)}.")
-            self._anchor = self.weights.flatten(self.weights.values(), wait=False)
+            if self._shared:
+                self._anchor = self._shared.snapshot
+            else:
+                self._anchor = self.weights.split(
+                    self.weights.flatten(self.weights.values(), wait=False)
+                )
 
     def request(self, step: Step) -> Request | None:
         if self._anchor is None or not (ordinal := self._ordinal(step.number)):
@@ -55,19 +68,24 @@ class LearningRateProbe(Probe):
 
     def run(self, step: Step, job: Job) -> Iterator[Frame]:
         anchor, self._anchor = self._anchor, None
-        assert anchor is not None
-        travel = self.weights.split(anchor)
-        for piece, value in zip(travel, self.weights.values(), strict=True):
-            piece.neg_().add_(value.cpu())
-        groups, seconds = _groups(self.weights), self.context.time.seconds_for(job)
-        with replaying(self.weights, step.batch.replay, "learning-rate probe", seconds) as replay:
+        if not anchor or (self._shared and self._shared.step != step.number - 1 - _WINDOW):
+            raise NotMeasuredError(f"The weights of {_WINDOW} steps ago were not kept.")
+        work = partial(self._measure, step, anchor, self.context.time.seconds_for(job))
+        return self._batch.trying(step.batch.replay, work)
+
+    def _measure(
+        self, step: Step, anchor: Sequence[Tensor | Quantized], seconds: float, source: Opener
+    ) -> Iterator[Frame]:
+        groups = _groups(self.weights)
+        with replaying(self.weights, source, "learning-rate probe", seconds) as replay:
+            travel: list[Offset] = [(1, replay.centre), (-1, anchor)]
             losses = {(WHOLE_MODEL, k): loss for k, loss in _along(replay, travel).items()}
             parts = {group: members for group, members in groups.items() if group != WHOLE_MODEL}
             passes = len(parts) * (len(_GROUP_MULTIPLES) - 1)
             for group, members in parts.items() if replay.affords(1, 0, passes) == passes else ():
-                direction = [d if i in members else torch.zeros(()) for i, d in enumerate(travel)]
-                for k in _GROUP_MULTIPLES:
-                    losses[group, k] = replay.loss((k, direction)) if k else losses[WHOLE_MODEL, 0]
+                losses[group, 0] = losses[WHOLE_MODEL, 0]
+                for k in filter(None, _GROUP_MULTIPLES):
+                    losses[group, k] = replay.loss(*scaled(travel, k), only=members)
             each = replay.pass_seconds()
         self.context.time.expect(each, Job.OBJECTIVES, Job.TRACING, Job.PUBLISHING)
         rows = [(g, k) for g in groups for k in (_GROUP_MULTIPLES if g in parts else _MULTIPLES)]
@@ -88,17 +106,17 @@ class LearningRateProbe(Probe):
         )
 
 
-def _along(replay: ReplayContext, travel: Direction) -> dict[float, float]:
+def _along(replay: ReplayContext, travel: list[Offset]) -> dict[float, float]:
     """The loss downhill until it turns up, which finds the best multiple. Then as time allows."""
     losses: dict[float, float] = {0: replay.loss()}
     for before, k in pairwise(k for k in _MULTIPLES if k == 0 or k >= 1):
-        losses[k] = replay.loss((k, travel))
+        losses[k] = replay.loss(*scaled(travel, k))
         if not losses[k] < losses[before]:
             break
     for k in _MULTIPLES:
         is_downhill = k == -1 and not losses[1] < losses[0]
         if k not in losses and (is_downhill or replay.affords(1, 0, 1)):
-            losses[k] = replay.loss((k, travel))
+            losses[k] = replay.loss(*scaled(travel, k))
     return losses
 
 

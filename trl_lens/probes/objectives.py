@@ -1,6 +1,7 @@
 """The gradient of each term of the loss, and how the terms agree."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -10,10 +11,11 @@ from trl_lens.numerics.stacking import norms
 from trl_lens.numerics.tensors import joined, to_host
 from trl_lens.probes.probe import Probe, ProbeContext, Request
 from trl_lens.probes.replay import ReplayContext, replaying
+from trl_lens.probes.retries import BatchShare
 from trl_lens.probes.time_budget import Job
 from trl_lens.schema.frames import MISSING, Floats, Frame
 from trl_lens.schema.tables import OBJECTIVE_COSINES, OBJECTIVES, WHOLE_MODEL
-from trl_lens.training.step import Loss, Step
+from trl_lens.training.step import Loss, Opener, Step
 
 
 class Objectives(Probe):
@@ -26,6 +28,7 @@ class Objectives(Probe):
         super().__init__(context)
         self._has_terms = True
         self._measured_at = 0
+        self._batch = BatchShare(self.weights.ranks)
         self._blocks = [WHOLE_MODEL, *dict.fromkeys(self.weights.blocks)]
         self._members = np.array(self._blocks)[:, None] == np.array(self.weights.blocks)
         self._members[0] = True
@@ -40,7 +43,10 @@ class Objectives(Probe):
         if not self._has_terms or self._measured_at == step.number:
             return
         self._measured_at = step.number
-        with replaying(self.weights, step.batch.replay, "terms of the loss") as replay:
+        yield from self._batch.trying(step.batch.replay, partial(self._measure, step))
+
+    def _measure(self, step: Step, source: Opener) -> Iterator[Frame]:
+        with replaying(self.weights, source, "terms of the loss") as replay:
             terms = replay.terms()
             self._has_terms = len(terms) > 1
             if not self._has_terms:

@@ -1,7 +1,8 @@
 """Extra passes through a model that may be replicated or sharded."""
 
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from trl_lens.training.step import Loss, MicroBatch, NotMeasuredError, Step
 from trl_lens.training.weights import Weights
 
 
-def gradients_of(loss: Tensor, weights: Weights) -> list[Tensor | None]:
+def gradients_of(loss: Tensor, weights: Weights, *, to_host: bool = False) -> list[Tensor | None]:
     """This rank's piece of each gradient. The parameters' own `grad` stays as it was.
 
     Only FSDP averages them over the ranks.
@@ -20,8 +21,12 @@ def gradients_of(loss: Tensor, weights: Weights) -> list[Tensor | None]:
     parameters = weights.parameters
     if not weights.fsdp_modules:
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        computed = torch.autograd.grad(loss, trainable, allow_unused=True)
-        found: dict[nn.Parameter, Tensor | None] = dict(zip(trainable, computed, strict=True))
+        moved: dict[nn.Parameter, Tensor] = {}
+        with ExitStack() as hooks:
+            for parameter in trainable if to_host else ():
+                hooks.enter_context(parameter.register_hook(partial(_move, moved, parameter)))
+            computed = torch.autograd.grad(loss, trainable, allow_unused=True)
+        found = dict(zip(trainable, computed, strict=True)) | moved
     else:
         # FSDP's parameters are not in the graph. They get their gradients from its hooks.
         own = [parameter.grad for parameter in parameters]
@@ -29,11 +34,19 @@ def gradients_of(loss: Tensor, weights: Weights) -> list[Tensor | None]:
             for parameter in parameters:
                 parameter.grad = None
             loss.backward()
-            found = {parameter: parameter.grad for parameter in parameters}
+            found = {p: p.grad for p in parameters if p.grad is not None}
         finally:
             for parameter, gradient in zip(parameters, own, strict=True):
                 parameter.grad = gradient
     return [None if found.get(p) is None else piece_of(found[p], p) for p in parameters]
+
+
+def _move(moved: dict[nn.Parameter, Tensor], parameter: nn.Parameter, gradient: Tensor) -> Tensor:
+    """Autograd is left a gradient that takes no memory."""
+    if type(gradient) is not Tensor or gradient.is_sparse:
+        return gradient
+    moved[parameter] = gradient.cpu()
+    return gradient.new_zeros(()).expand_as(gradient)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from trl_lens.measurements.measurement import Context, Reading
 from trl_lens.probes.copy_budget import CopyBudget
+from trl_lens.probes.landscape.compressed_path import CompressedPath
 from trl_lens.probes.probe_batch import ProbeBatch
 from trl_lens.probes.time_budget import Job, TimeBudget
 from trl_lens.schema.frames import Frame
@@ -17,6 +18,8 @@ from trl_lens.training.step import NotMeasuredError, Step
 class ProbeContext(Context):
     time: TimeBudget
     copies: CopyBudget
+    compressed_path: CompressedPath | None
+    """For a model of which few copies fit. Surfaces keep it up to date."""
     probe_batch: ProbeBatch
     measuring_blocks: Callable[[Step], AbstractContextManager[None]]
     """Records the passes made inside it as the step's. All ranks must take part."""

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from statistics import median
 from typing import NoReturn, TypeVar
 
@@ -12,28 +12,26 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from trl_lens.numerics.tensors import wide
+from trl_lens.probes.guard.activations import saving_memory
 from trl_lens.probes.guard.guard import Guard, outside_training
 from trl_lens.probes.guard.precision import all_32_bits
 from trl_lens.probes.passes import gradients_of
+from trl_lens.probes.substitutes import Offset, Substitutes
 from trl_lens.training.random_state import RandomState
-from trl_lens.training.step import Loss, NotMeasuredError, Objective, Replay
-from trl_lens.training.weights import Direction, Weights
+from trl_lens.training.step import Loss, NotMeasuredError, Objective, Opener
+from trl_lens.training.weights import Weights
 
 T = TypeVar("T")
-Offset = tuple[float, Direction]
 
 _SECONDS_BEFORE_PROGRESS = 2.0
 _SCALE_STEP = 16
+# Some kernels add up in another order each time.
+_SAME_LOSS = 1e-3
 _ORDINARY_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class ReplayContext:
-    """The real weights are never written to. The parameters point at substitutes for a while.
-
-    Shards cannot be pointed elsewhere, so they are overwritten, and restored from a copy. Either
-    way the device holds one more copy of the trainable parameters, and one for a gradient while
-    the caller keeps it. Losses and gradients are those of all ranks' batches together.
-    """
+    """Losses and gradients are those of all ranks' batches together."""
 
     def __init__(
         self,
@@ -46,15 +44,15 @@ class ReplayContext:
     ) -> None:
         self.weights = weights
         self.objective = objective
-        self._live = [value.data for value in weights.values()]
-        self.centre = [v.clone() for v in self._live] if weights.is_sharded else self._live
-        """The real weights."""
+        self._substitutes = Substitutes(weights)
+        self.centre, self.is_large = self._substitutes.centre, self._substitutes.are_large
+        self._goes_by_block: bool | None = None if self._substitutes.can_go_by_block else False
+        self._loss_at_centre: float | None = None
         self.evaluations = 0
         self._guard, self._randomness = guard, randomness
         self._bar, self._deadline = bar, deadline
         self._timings: dict[bool, list[tuple[bool, float]]] = {False: [], True: []}
         """Without a gradient and with: whether each pass was watched, and its seconds."""
-        self._substitutes: list[Tensor] = []
         self._fp16_scale = float(_SCALE_STEP**4)
         self._ranks = weights.ranks
         mean_weight = self._ranks.total(objective.weight, "a batch's weight") / self._ranks.size
@@ -62,32 +60,32 @@ class ReplayContext:
         if objective.prepare:
             self.inspect(objective.prepare)
 
-    def loss(self, *offsets: Offset) -> float:
-        """The loss at the real weights plus each `length * direction`."""
-        with self._timed(with_gradient=False):
-            return self._loss_with(self._displaced(offsets))
+    def loss(self, *offsets: Offset, only: Container[int] | None = None) -> float:
+        """The loss at the real weights plus `offsets`, which may move `only` some parameters."""
+        if not offsets:
+            self._loss_at_centre = self._loss((), by_block=False)
+            return self._loss_at_centre
+        if self._goes_by_block is None:
+            self._goes_by_block = self._is_the_same_by_block()
+        return self._loss(offsets, only, by_block=self._goes_by_block)
 
-    def loss_at(self, point: Direction) -> float:
-        """The loss at other weights, such as a snapshot on the host."""
-        for substitute, tensor in zip(self._own_substitutes(), point, strict=True):
-            substitute.copy_(tensor)
-        return self.loss_with(self._substitutes)
-
-    def loss_with(self, tensors: Direction) -> float:
-        """The loss with `tensors`, which match the parameters in device and dtype, as weights."""
-        with self._timed(with_gradient=False):
-            return self._loss_with(tensors)
-
-    def gradient(self, *offsets: Offset, of: Loss | None = None) -> tuple[float, list[Tensor]]:
-        """The loss and its gradient."""
+    def gradient(
+        self, *offsets: Offset, of: Loss | None = None, to_host: bool = False
+    ) -> tuple[float, list[Tensor]]:
+        """The loss and its gradient, whose pieces may go `to_host` as soon as they are computed."""
         while True:
             with self._timed(with_gradient=True):
-                loss, gradient = self._gradient(offsets, of)
+                loss, gradient = self._gradient(offsets, of, to_host)
+            if not (offsets or of):
+                self._loss_at_centre = loss
             scale = self._loss_scale()
             if scale == 1 or not math.isfinite(loss):
                 return loss, gradient
             if math.isfinite(self.weights.norm(gradient)):
-                return loss, [piece / scale for piece in gradient]
+                for index, piece in enumerate(gradient):
+                    gradient[index] = piece / scale
+                return loss, gradient
+            del gradient
             self._fp16_scale /= _SCALE_STEP
 
     @property
@@ -100,7 +98,8 @@ class ReplayContext:
         return self.inspect(self.objective.terms)
 
     def inspect(self, work: Callable[[], T], *, is_typical: bool = False) -> T:
-        """The result of any other `work` that may run the model, at the weights last used."""
+        """The result of any other `work` that may run the model, at the real weights."""
+        self._substitutes.displace(())
         with self._one_pass(is_typical=is_typical):
             return work()
 
@@ -117,39 +116,62 @@ class ReplayContext:
 
     def reset(self) -> None:
         """Point the parameters at the real weights, and free the substitutes."""
-        self._point_at(self.centre)
-        self._substitutes = []
+        self._substitutes.reset()
 
     def _loss_scale(self) -> float:
         """Small gradients underflow in fp16, so the loss is scaled up as training's is."""
         return self._fp16_scale if torch.float16 in self._guard.dtypes else 1
 
-    def _loss_with(self, tensors: Direction) -> float:
-        self._point_at(tensors)
-        with torch.no_grad(), self._one_pass():
-            loss = self.objective.loss().mean()
-        return self._mean(loss)
+    def _is_the_same_by_block(self) -> bool:
+        """It is not for a loss that reads a block's weights outside that block's call."""
+        expected = self.loss() if self._loss_at_centre is None else self._loss_at_centre
+        try:
+            found = self._loss((), by_block=True)
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or self._ranks.size > 1:
+                raise
+            return False
+        return math.isclose(found, expected, rel_tol=_SAME_LOSS, abs_tol=_SAME_LOSS**2)
 
-    def _gradient(self, offsets: tuple[Offset, ...], of: Loss | None) -> tuple[float, list[Tensor]]:
-        self._point_at(self._displaced(offsets))
+    def _loss(
+        self, offsets: tuple[Offset, ...], only: Container[int] | None = None, *, by_block: bool
+    ) -> float:
+        with self._timed(with_gradient=False), torch.no_grad(), ExitStack() as stack:
+            if by_block:
+                stack.enter_context(self._substitutes.by_block(offsets, only))
+            else:
+                self._substitutes.displace(offsets, only)
+            with self._one_pass():
+                loss = self.objective.loss().mean()
+            stack.close()  # A failure to displace a block must come before the message.
+            return self._mean(loss)
+
+    def _gradient(
+        self, offsets: tuple[Offset, ...], of: Loss | None, to_host: bool
+    ) -> tuple[float, list[Tensor]]:
+        self._substitutes.displace(offsets)
         with torch.enable_grad(), self._one_pass():
             loss = (of or self.objective.loss)().mean()
             if not loss.requires_grad:
                 raise NotMeasuredError("The replayed loss has no gradient.")
-            found = gradients_of(
-                self._weight * self._loss_scale() * loss.to(wide(loss.dtype)), self.weights
-            )
+            scaled = self._weight * self._loss_scale() * loss.to(wide(loss.dtype))
+            found = gradients_of(scaled, self.weights, to_host=to_host)
         gradient = [
-            torch.zeros_like(real) if piece is None else piece
+            real.new_zeros(()).expand_as(real) if piece is None else piece
             for piece, real in zip(found, self.centre, strict=True)
         ]
+        del found
         if self._ranks.size > 1 and not self.weights.is_sharded:
-            for index, piece in enumerate(gradient):
-                gradient[index] = piece.contiguous() / self._ranks.size
-            self._ranks.meet("a gradient")
-            for piece in gradient:
-                torch.distributed.all_reduce(piece)
+            self._average(gradient)
         return self._mean(loss), gradient
+
+    def _average(self, gradient: list[Tensor]) -> None:
+        """Over replicas. Nothing is allocated between the ranks' meeting and the collectives."""
+        for index, real in enumerate(self.centre):
+            gradient[index] = gradient[index].to(real.device).contiguous() / self._ranks.size
+        self._ranks.meet("a gradient")
+        for piece in gradient:
+            torch.distributed.all_reduce(piece)
 
     @contextmanager
     def _timed(self, *, with_gradient: bool) -> Iterator[None]:
@@ -170,43 +192,10 @@ class ReplayContext:
         own = self._weight * float(loss.detach()) if self._weight else 0.0
         return float(self._ranks.total(own, "a loss")) / self._ranks.size
 
-    def _displaced(self, offsets: tuple[Offset, ...]) -> list[Tensor]:
-        offsets = tuple(offset for offset in offsets if offset[0])
-        if not offsets:
-            return self.centre
-        for index, substitute in enumerate(self._own_substitutes()):
-            real = self.centre[index]
-            # 16-bit weights are rounded once, after the whole sum.
-            narrow = real.dtype != wide(real.dtype)
-            total = torch.empty_like(real, dtype=torch.float32) if narrow else substitute
-            base = real
-            for length, direction in offsets:
-                base = torch.add(base, direction[index].to(real.device), alpha=length, out=total)
-            if narrow:
-                substitute.copy_(total)
-        return self._substitutes
-
-    def _own_substitutes(self) -> list[Tensor]:
-        if not self._substitutes:
-            sharded = self.weights.is_sharded
-            self._substitutes = self._live if sharded else list(map(torch.empty_like, self.centre))
-        return self._substitutes
-
-    def _point_at(self, tensors: Direction) -> None:
-        # What FSDP has gathered would be used again, whatever the shards now hold.
-        for module in self.weights.fsdp_modules:
-            module.reshard()
-        if not self.weights.is_sharded:
-            for parameter, tensor in zip(self.weights.parameters, tensors, strict=True):
-                parameter.data = tensor
-        elif tensors is not self._live:
-            torch._foreach_copy_(self._live, list(tensors))
-        torch.clear_autocast_cache()
-
 
 @contextmanager
 def replaying(
-    weights: Weights, source: Replay | str, task: str, seconds: float = math.inf
+    weights: Weights, source: Opener | str, task: str, seconds: float = math.inf
 ) -> Iterator[ReplayContext]:
     """It leaves no trace, even if its user fails. Long work shows a bar named `task`.
 
@@ -222,6 +211,7 @@ def replaying(
         outside_training(weights.anatomy.model, in_eval_mode=True) as randomness,
         all_32_bits(),
         source() as objective,
+        saving_memory(weights.anatomy, always_checkpoints=objective.needs_checkpointing),
         closing(Guard(weights, objective.owners)) as guard,
         tqdm(
             desc=f"trl-lens: {task}",

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections.abc import Sequence
 from functools import cache
 
 import psutil
@@ -23,13 +24,8 @@ _process = cache(psutil.Process)
 class StepClock:
     """The time inside `with clock` is the lens's."""
 
-    def __init__(self, budget: TimeBudget, device: torch.device) -> None:
-        self._budget = budget
-        module = torch.get_device_module(device)
-        # What tensors hold now. The peak is not ours to reset.
-        self._allocated = getattr(module, "memory_allocated", None) or getattr(
-            module, "current_allocated_memory", None
-        )
+    def __init__(self, budget: TimeBudget, devices: Sequence[torch.device]) -> None:
+        self._budget, self._devices = budget, devices
         self._routine = RoutineCost()
         self._steps = 0
         self._lens_seconds = self._entered = 0.0
@@ -72,7 +68,7 @@ class StepClock:
             step_seconds=training_seconds,
             tokens_per_second=counts["tokens"] / training_seconds if "tokens" in counts else None,
             host_memory_gib=_process(os.getpid()).memory_info().rss / 2**30,
-            device_memory_gib=self._allocated() / 2**30 if self._allocated else None,
+            device_memory_gib=_allocated_gib(self._devices),
             lens_seconds=lens_seconds,
         )
 
@@ -121,6 +117,18 @@ class RoutineCost:
             f"No sample_every brings that under {_MOST_ROUTINE_SHARE:.0%}: on steps of "
             f"{step * 1000:.3g} ms, what is recorded on every one adds {each:.1%}."
         )
+
+
+def _allocated_gib(devices: Sequence[torch.device]) -> float | None:
+    """What tensors hold now on all the accelerators. The peak is not ours to reset."""
+    module = torch.get_device_module(devices[0])
+    if hasattr(module, "current_allocated_memory"):  # Apple's, of which there is one.
+        return float(module.current_allocated_memory()) / 2**30
+    if not hasattr(module, "memory_allocated"):
+        return None
+    return (
+        float(sum(module.memory_allocated(d) for d in devices if d.type == devices[0].type)) / 2**30
+    )
 
 
 def _rounded_up(value: float) -> int:

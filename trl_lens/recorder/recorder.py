@@ -12,9 +12,10 @@ from torch import Tensor
 
 from trl_lens.measurements.measurement import NOTHING_TRAINABLE
 from trl_lens.measurements.supervision import TOKENS
-from trl_lens.numerics.tensors import device_of
+from trl_lens.numerics.tensors import devices_of
 from trl_lens.probes.copy_budget import CopyBudget
 from trl_lens.probes.incidents.incidents import Incidents
+from trl_lens.probes.landscape.compressed_path import compressed_path_for
 from trl_lens.probes.probe import ProbeContext
 from trl_lens.probes.probe_batch import ProbeBatch
 from trl_lens.probes.time_budget import Job, TimeBudget
@@ -80,7 +81,7 @@ class Recorder:
         start = start_of(setup, dispatcher)
         self.diagnosis = open_sinks(setup, start, dispatcher) if dispatcher.speaks else None
         self._blocks = find_blocks(setup, self._anatomy, ranks, dispatcher)
-        self._device, plots = device_of(setup.model), bool(self.settings.plot_frequency)
+        self._device, plots = devices_of(setup.model)[0], bool(self.settings.plot_frequency)
         self._time = TimeBudget(self.settings.time_budget, closes_in_full=plots)
         self._failures = Failures(ranks, dispatcher)
         self._collector = Collector(ranks, self._failures, dispatcher)
@@ -99,7 +100,7 @@ class Recorder:
         self._termination = Termination(self._terminated) if dispatcher.speaks else None
         self.event("started")
         self._time.count_outside_steps(self._note_cost("start-up", started))
-        self.clock = StepClock(self._time, self._device)
+        self.clock = StepClock(self._time, devices_of(setup.model))
 
     @property
     def has_steps(self) -> bool:
@@ -315,6 +316,7 @@ class Recorder:
             self._blocks,
             self._time,
             copies,
+            compressed_path_for(weights, self._setup, copies),
             self._probe_batch,
             lambda step: self._measuring.measuring_blocks(step),
         )

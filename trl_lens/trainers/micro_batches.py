@@ -75,15 +75,13 @@ class MicroBatches:
             )
             for call in calls
         ]
-        part = (lambda share: partial(self._probe, share)) if self._may_shrink else None
-        return Batch(
-            micro_batches, partial(replay, trainer, first), self._probe, policy, preferences, part
-        )
+        own = partial(replay, trainer, first)
+        return Batch(micro_batches, own, self._probe, policy, preferences)
 
     def _probe(self, share: float = 1) -> AbstractContextManager[Objective]:
         batch = self._rollout.latest() if self._rollout else self._probe_batch
         assert batch is not None
-        return replay(self._trainer, batch, share)
+        return replay(self._trainer, batch, share if self._may_shrink else 1)
 
     def _preferences(self) -> dict[str, float]:
         """From the lists that the trainer averages for its log."""

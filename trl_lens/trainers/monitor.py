@@ -44,7 +44,7 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         save_path: The run's folder. By default, the Trainer's TensorBoard run.
         sample_every: Steps between the more expensive measurements. Step 1 is always sampled.
         time_budget: The share of training time that the lens may add, beside 10 seconds.
-        snapshot_budget_gib: Host memory for copies of the weights.
+        snapshot_budget_gib: Host memory for copies of the weights. By default, it fits the model.
         blocks: A pattern such as `transformer.h.{layer}`, if finding the blocks needs help.
         probe_batch: The collated batch on which surfaces are drawn. By default, the first.
         stop_on_critical: End the run at a critical finding, without saving a checkpoint.

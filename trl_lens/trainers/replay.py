@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from trl_lens.trainers.description import has_pairs
-from trl_lens.trainers.patches import patched
 from trl_lens.trainers.policies import around_present_policy, is_policy_trainer
 from trl_lens.trainers.terms import terms_of
 from trl_lens.training.batches import copied, shifts_labels, weight_of
+from trl_lens.training.patches import patched
 from trl_lens.training.shrinking import shrunk
 from trl_lens.training.step import Objective
 
@@ -43,7 +43,7 @@ def replay(trainer: Trainer, batch: Mapping[str, Any], share: float = 1) -> Iter
     fixed: dict[str, Any] = {}
     with ExitStack() as stack:
         stack.enter_context(bookkeeping_aside(trainer))
-        for module, attributes in (*_without_autocast(trainer), *_checkpointed(trainer.model)):
+        for module, attributes in (widened := list(_without_autocast(trainer))):
             stack.enter_context(patched(module, **attributes))
         yield Objective(
             loss,
@@ -51,6 +51,8 @@ def replay(trainer: Trainer, batch: Mapping[str, Any], share: float = 1) -> Iter
             weight_of(batch, trainer.model),
             owners=[trainer],
             batch_share=share,
+            needs_checkpointing=getattr(trainer.args, "activation_offloading", False)
+            or (bool(widened) and (trainer.args.bf16 or trainer.args.fp16)),
             prepare=prepare if _has_reference(trainer) or is_policy_trainer(trainer) else None,
         )
 
@@ -125,18 +127,3 @@ def _without_autocast(trainer: Trainer) -> Iterator[tuple[object, dict[str, obje
     for model in models:
         if original := vars(model).get("_original_forward"):
             yield model, {"forward": original}
-
-
-def _checkpointed(model: nn.Module) -> Iterator[tuple[object, dict[str, object]]]:
-    """Keep checkpointing on in eval mode, or a gradient would need more memory than training does.
-
-    A block checkpoints when its own `training` flag is set, whatever its children's are. That is
-    safe unless it applies dropout itself, or is reentrant, which `autograd.grad` refuses.
-    """
-    for module in model.modules():
-        own = vars(module)
-        is_block = hasattr(type(module), "_can_checkpoint_with_cache")
-        options = getattr(own.get("_gradient_checkpointing_func"), "keywords", {})
-        drops = any("drop" in name and isinstance(v, float) and v > 0 for name, v in own.items())
-        if is_block and options.get("use_reentrant") is False and not drops:
-            yield module, {"training": True}

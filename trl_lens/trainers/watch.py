@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import Trainer
 
 from trl_lens.trainers.micro_batches import Call, MicroBatches
-from trl_lens.trainers.patches import patched
+from trl_lens.training.patches import patched
 from trl_lens.training.zero import engine_in
 
 _NOT_FOR_A_REPLAY = ("model", "inputs", "return_outputs")

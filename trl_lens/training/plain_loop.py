@@ -1,7 +1,7 @@
 """Turns what a user's own loop passes in into a step's batch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from types import MethodType, SimpleNamespace
@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from trl_lens.ranks.shards import local
 from trl_lens.training.shrinking import shrunk
-from trl_lens.training.step import Batch, Loss, MicroBatch, Objective, Replay
+from trl_lens.training.step import Batch, Loss, MicroBatch, Objective, Opener
 
 Losses = Tensor | Mapping[str, Tensor]
 """A loss, or its terms by name."""
 Compute = Callable[[], Losses]
+
+_NO_REPLAY = "There is no loss to replay: pass replay= to after_backward."
 
 
 def number_of(loss: Losses | float) -> Tensor | float:
@@ -44,32 +46,38 @@ def batch_of(
         for loss, compute in calls
     ]
     compute = next((compute for _, compute in calls if compute), None)
-    replay, arguments = _replay(compute), _arguments(compute)
-    if probe_batch is not None:
+    if compute is None:
+        return Batch(micro_batches, _NO_REPLAY, _NO_REPLAY)
+    replay = partial(_part, compute, causal)
+    if probe_batch is None:
+        return Batch(micro_batches, replay, replay)
+    if not _arguments(compute):
         reason = "To use probe_batch, pass replay=functools.partial(loss_of, batch)."
-        return Batch(micro_batches, replay, _on(compute, probe_batch) if arguments else reason)
+        return Batch(micro_batches, replay, reason)
+    return Batch(micro_batches, replay, lambda _=1: _on(compute, probe_batch))
 
-    def part(share: float) -> Replay:
-        return _on(compute, *shrunk(arguments[-1], share, causal=causal))
 
+def _part(compute: Compute, causal: bool, share: float = 1) -> AbstractContextManager[Objective]:
+    *others, batch = _arguments(compute) or (None,)
     # Only a batch of text that comes alone can be cut without putting other arguments out of step.
-    is_text = arguments and isinstance(arguments[-1], dict) and "input_ids" in arguments[-1]
-    is_alone = is_text and all(isinstance(other, nn.Module) for other in arguments[:-1])
-    return Batch(micro_batches, replay, replay, part_of_probe=part if is_alone else None)
+    is_text = isinstance(batch, dict) and "input_ids" in batch
+    if is_text and all(isinstance(other, nn.Module) for other in others):
+        return _on(compute, *shrunk(batch, share, causal=causal))
+    return nullcontext(_objective(compute))
 
 
-def _on(compute: Any, batch: object, share: float = 1) -> Replay:
+def _on(compute: Any, batch: object, share: float = 1) -> AbstractContextManager[Objective]:
     swapped = partial(compute.func, *compute.args[:-1], batch, **compute.keywords)
-    return lambda: nullcontext(replace(_objective(swapped), batch_share=share))
+    return nullcontext(replace(_objective(swapped), batch_share=share))
 
 
 def _arguments(compute: Compute | None) -> tuple[Any, ...]:
     return compute.args if isinstance(compute, partial) else ()
 
 
-def _replay(compute: Compute | None, scaled_to: Tensor | float | None = None) -> Replay | str:
+def _replay(compute: Compute | None, scaled_to: Tensor | float | None = None) -> Opener | str:
     if compute is None:
-        return "There is no loss to replay: pass replay= to after_backward."
+        return _NO_REPLAY
     return lambda: nullcontext(_objective(compute, scaled_to))
 
 

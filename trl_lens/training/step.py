@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from torch import Tensor
 
@@ -33,12 +34,19 @@ class Objective:
     """Objects beside the model whose attributes `loss` may change, such as a trainer."""
     batch_share: float = 1.0
     """How much of its batch is left, if that was cut down."""
+    needs_checkpointing: bool = False
+    """Whether training's activations take less room than these would: offloaded, or in 16 bits."""
     prepare: Callable[[], None] | None = None
     """Passes that have to be made once, at the real weights, before `loss` is called."""
 
 
-Replay = Callable[[], AbstractContextManager[Objective]]
-"""Opens an objective. Opening it runs no model, since only a `Guard` may."""
+Opener = Callable[[], AbstractContextManager[Objective]]
+"""Opens an objective. That runs no model, since only a `Guard` may."""
+
+
+class Replay(Protocol):
+    def __call__(self, share: float = 1, /) -> AbstractContextManager[Objective]:
+        """An `Opener` for about a `share` of a batch, or for all of one that is not to be cut."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +54,9 @@ class MicroBatch:
     """One pass of a step. A text in place of a replay says why there is none."""
 
     contents: object
-    alone: Replay | str
+    alone: Opener | str
     """The mean loss over this batch, as if it were a step by itself."""
-    as_trained: Replay | str
+    as_trained: Opener | str
     """Its part of the step's loss, at the precision and the scale that training used."""
     epoch: float | None = None
     text_of: Callable[[list[int]], str] | None = None
@@ -68,8 +76,6 @@ class Batch:
     """Figures for the `policy` table, by column."""
     preferences: Mapping[str, float] = field(default_factory=dict)
     """Figures for the `preferences` table, by column."""
-    part_of_probe: Callable[[float], Replay] | None = None
-    """About a share of the batch for surfaces, unless the user chose that batch."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
+from trl_lens.probes.guard.collectives import agreeing_on_collectives
 from trl_lens.probes.guard.objects import Saved, saved_binding, saved_state
 from trl_lens.probes.guard.signals import give_way_to_signals
 from trl_lens.probes.guard.writes import WriteWatch
@@ -49,14 +50,15 @@ class Guard:
         if is_typical and not self.watches(with_gradients):
             self._has_unwatched = True
             try:
-                yield
+                with agreeing_on_collectives(self._weights):
+                    yield
             finally:
                 _restore(self._changing[with_gradients])
             return
         self._reshard()
         bindings, watch = list(map(saved_binding, self._tensors)), WriteWatch(self.dtypes)
         try:
-            with watch:
+            with agreeing_on_collectives(self._weights), watch:
                 yield
         finally:
             self._reshard()

@@ -1,12 +1,17 @@
 """Sees every write to a tensor that was there before a pass, whoever owns it, and undoes it."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 
 from trl_lens.training.host_memory import free_host_bytes
 from trl_lens.training.step import AbandonedError
@@ -83,6 +88,12 @@ class WriteWatch(TorchDispatchMode):
                     "tensors, and the host has no room for the copies that would undo that."
                 )
             self._tensors[place] = given, given.detach(), given.detach().to("cpu", copy=True)
+
+
+def unwatched() -> AbstractContextManager[object]:
+    """For the lens's own work in the middle of a pass."""
+    is_watched = isinstance(_get_current_dispatch_mode(), WriteWatch)
+    return _pop_mode_temporarily() if is_watched else nullcontext()
 
 
 def dispatches_itself(kind: type[Tensor]) -> bool:

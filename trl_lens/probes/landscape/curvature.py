@@ -17,7 +17,7 @@ from trl_lens.probes.replay import ReplayContext, replaying
 from trl_lens.probes.time_budget import Job
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import CURVATURE
-from trl_lens.training.step import NotMeasuredError, Replay, Step
+from trl_lens.training.step import NotMeasuredError, Opener, Step
 
 # Beside the basis: the product, and a scaled copy of the vector.
 _WORKING_COPIES = 2
@@ -51,9 +51,9 @@ class Curvature(Probe):
         if self._measured_at == step.number:
             return
         work = partial(self._measure, step, self.context.time.seconds_for(job))
-        yield from self.context.probe_batch.trying(step, work)
+        yield from self.context.probe_batch.trying(step.batch.probe_replay, work)
 
-    def _measure(self, step: Step, seconds: float, source: Replay | str) -> Iterator[Frame]:
+    def _measure(self, step: Step, seconds: float, source: Opener) -> Iterator[Frame]:
         with (
             self._room() as room,
             in_32_bits(self.weights) as weights,

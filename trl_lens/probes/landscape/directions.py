@@ -42,9 +42,9 @@ class RandomDirection(Sequence[Tensor]):
         real = self._centre[index]
         dtype = wide(real.dtype)
         if real.ndim < 2 and self._has_matrices:
-            return torch.zeros_like(real, dtype=dtype)
+            return torch.zeros_like(real)
         generator = self._weights.generator(self._seed, index, real.device)
-        noise = torch.randn(real.shape, generator=generator, dtype=dtype, device=real.device)
+        noise = torch.randn(real.shape, generator=generator, dtype=real.dtype, device=real.device)
         within = (
             None
             if real.ndim < 2
@@ -53,5 +53,5 @@ class RandomDirection(Sequence[Tensor]):
             else tuple(range(1, real.ndim))
         )
         length = torch.linalg.vector_norm(real, dim=within, keepdim=True, dtype=dtype)
-        noise_length = torch.linalg.vector_norm(noise, dim=within, keepdim=True)
+        noise_length = torch.linalg.vector_norm(noise, dim=within, keepdim=True, dtype=dtype)
         return noise.mul_(torch.where(length == 0, self._typical, length / noise_length))

@@ -5,20 +5,20 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from trl_lens.numerics import planes, ranges
-from trl_lens.numerics.lanczos import length_of, orthogonalise
 from trl_lens.numerics.sampling import sample_grid
 from trl_lens.probes.landscape.directions import RandomDirection
+from trl_lens.probes.landscape.path_plane import Axis, find_plane
 from trl_lens.probes.landscape.slope import Slope
 from trl_lens.probes.landscape.trajectory import Path
 from trl_lens.probes.replay import ReplayContext
+from trl_lens.probes.substitutes import scaled
 from trl_lens.schema.frames import MISSING, Floats, Frame
 from trl_lens.schema.tables import FIDELITY, PATH, SURFACE
 from trl_lens.training.step import NotMeasuredError
-from trl_lens.training.weights import Direction, Weights
+from trl_lens.training.weights import Direction
 
 LEAST_EVALUATIONS, MOST_EVALUATIONS = 17, 65
 """The least are the first thirteen points, and four more that tell the error."""
@@ -43,28 +43,18 @@ class SurfaceSampler:
 
     def path_plane(self, path: Path, time_share: float = 1) -> list[Frame]:
         """It takes at most `time_share` of the replay's remaining time, if it can."""
-        started = time.perf_counter()
-        replay, snapshots = self._replay, list(path.snapshots.values())
-        own = planes.gram(snapshots, replay.centre, replay.weights.counted)
-        products = replay.weights.ranks.total(own, "the snapshots")
-        if not (np.isfinite(products).all() and np.isfinite(path.sketches).all()):
-            raise NotMeasuredError("The weights were not finite somewhere on the path.")
-        if not products.any():
-            raise NotMeasuredError("The weights have not moved, so there is no path.")
-        plane = planes.path_plane(path.sketches, list(path.snapshots), products)
-        axes = list(planes.combine(plane.weights, snapshots, replay.centre))
-        if len(axes) == 1:
-            axes.append(_perpendicular(axes[0], replay.weights))
-        elsewhere = [row for row in path.snapshots if path.sketches[row].any()]
+        started, replay = time.perf_counter(), self._replay
+        plane, axes, snapshots = find_plane(path, replay.weights, replay.centre)
+        elsewhere = [row for row in snapshots if path.sketches[row].any()]
         wanted = len(elsewhere) + MOST_EVALUATIONS
         passes = replay.affords(time_share, LEAST_EVALUATIONS, wanted)
         checked = min(len(elsewhere), max(_LEAST_TRUE_LOSSES, len(elsewhere) * passes // wanted))
         frames = self._draw(
             "path",
-            [replay.weights.split(axis) for axis in axes],
+            axes,
             ranges.around_path(plane.coordinates),
             (started, replay.evaluations),
-            passes - checked,
+            passes=passes - checked,
             variance_explained=plane.variance_explained,
             random_walk_variance=MISSING
             if path.runs
@@ -73,7 +63,7 @@ class SurfaceSampler:
         del axes
         true_losses = np.where(path.sketches.any(axis=1), MISSING, self._slope.loss)
         for row in (elsewhere[index * len(elsewhere) // checked] for index in range(checked)):
-            true_losses[row] = replay.loss_at(replay.weights.split(path.snapshots[row]))
+            true_losses[row] = replay.loss(*snapshots[row])
         x, y = plane.coordinates.T
         points = PATH.at(
             self._step,
@@ -99,14 +89,16 @@ class SurfaceSampler:
             wanted=_RANDOM_RISE * self._slope.scale,
             guess=0.1,
         )
-        return self._draw("random", axes, (ranges.symmetric(reach),) * 2, since)
+        return self._draw(
+            "random", [[(1, axis)] for axis in axes], (ranges.symmetric(reach),) * 2, since
+        )
 
     def curvature_plane(
         self, vectors: Tensor, curvatures: Sequence[float], doubt: str
     ) -> list[Frame]:
         """`doubt` says why its axes may not be the eigenvectors, if they may not."""
         since = time.perf_counter(), self._replay.evaluations
-        axes = [self._replay.weights.split(vector) for vector in vectors]
+        axes: list[Axis] = [[(1, self._replay.weights.split(vector))] for vector in vectors]
         # Each axis reaches as far as a parabola of its curvature needs to rise a little.
         floor = max(map(abs, curvatures)) / _FLAT_AXIS_STRETCH**2
         rise = _CURVATURE_RISE * self._slope.scale
@@ -114,18 +106,19 @@ class SurfaceSampler:
             ranges.symmetric(math.sqrt(2 * rise / max(abs(curvature), floor)) if floor else 1.0)
             for curvature in curvatures
         )
-        return self._draw("curvature", axes, (xs, ys), since, None, doubt)
+        return self._draw("curvature", axes, (xs, ys), since, doubt=doubt)
 
     def _draw(
         self,
         plane: str,
-        axes: Sequence[Direction],
+        axes: Sequence[Axis],
         extent: tuple[Floats, Floats],
         since: tuple[float, int],
+        *,
         passes: int | None = None,
         doubt: str = "",
-        /,
-        **figures: float,
+        variance_explained: float | None = None,
+        random_walk_variance: float | None = None,
     ) -> list[Frame]:
         """`since` is the clock and the replay's count when work on this plane began."""
         replay, slope = self._replay, self._slope
@@ -133,7 +126,7 @@ class SurfaceSampler:
         passes = replay.affords(1, 0, MOST_EVALUATIONS) if passes is None else passes
         most = min(passes, MOST_EVALUATIONS - (replay.evaluations - counted))
         grid = sample_grid(
-            lambda x, y: replay.loss((x, axes[0]), (y, axes[1])),
+            lambda x, y: replay.loss(*scaled(axes[0], x), *scaled(axes[1], y)),
             *extent,
             centre=slope.loss,
             most=max(most, LEAST_EVALUATIONS),
@@ -174,15 +167,7 @@ class SurfaceSampler:
                 evaluations=replay.evaluations - counted + 1,
                 seconds=time.perf_counter() - started,
                 batch_share=replay.objective.batch_share,
-                **figures,
+                variance_explained=variance_explained,
+                random_walk_variance=random_walk_variance,
             ),
         ]
-
-
-def _perpendicular(axis: Tensor, weights: Weights) -> Tensor:
-    """Some unit vector at a right angle to `axis`, for a path that is a straight line."""
-    if weights.size < 2:
-        raise NotMeasuredError("A plane needs at least two trainable numbers.")
-    other = weights.randomise(torch.empty_like(axis), 0)
-    orthogonalise(other, axis[None], weights)
-    return other.div_(length_of(other, weights))

@@ -60,11 +60,16 @@ class Hessian:
         if not size:
             return torch.zeros_like(vector)
         length, direction = self._length / size, weights.split(vector)
-        product = weights.flatten(self._replay.gradient((length, direction))[1])
-        behind = self._replay.gradient((-length, direction))[1]
+        product = weights.flatten(self._gradient(length, direction))
+        behind = self._gradient(-length, direction)
         for piece, gradient in zip(weights.split(product), behind, strict=True):
             piece.sub_(gradient.cpu())
         return product.div_(2 * length)
+
+    def _gradient(self, length: float, direction: list[Tensor]) -> list[Tensor]:
+        """The substitutes take the room on the device that training has for the gradient."""
+        to_host = self._replay.is_large and self._replay.weights.ranks.size == 1
+        return self._replay.gradient((length, direction), to_host=to_host)[1]
 
     def _by_second_pass(self, vector: Tensor) -> Tensor:
         replay = self._replay

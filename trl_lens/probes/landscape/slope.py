@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from trl_lens.numerics.quantization import Quantized, quantized
 from trl_lens.probes.replay import ReplayContext
 from trl_lens.schema.frames import MISSING
 
@@ -38,7 +39,7 @@ class Slope:
 
 
 def check_slope(replay: ReplayContext) -> Slope:
-    """One gradient and two to six losses. The gradient's own memory serves as the substitutes."""
+    """One gradient and two to six losses."""
     replay.reset()
     loss, gradient = replay.gradient()
     norm = replay.weights.norm(gradient)
@@ -49,17 +50,17 @@ def check_slope(replay: ReplayContext) -> Slope:
     # At a stationary point, no change is expected that rounding would not hide.
     if length * norm < 1e3 * torch.finfo(replay.weights.dtype).eps * slope.scale:
         return slope
-    # Autograd may hand out one tensor twice, or a broadcast view, so each is replaced in turn.
-    for index, real in enumerate(replay.centre):
-        gradient[index] = torch.add(real, gradient[index], alpha=length / norm)
+    direction: list[torch.Tensor | Quantized] = []
+    while gradient:  # Each piece is freed in turn, which leaves room for the substitutes.
+        piece = gradient.pop(0)
+        direction.append(quantized(piece, torch.int8, piece.device) if replay.is_large else piece)
+    del piece
     ratios = []
     for _ in range(_TRIES):
-        ahead = replay.loss_with(gradient)
-        torch._foreach_lerp_(gradient, replay.centre, 2.0)
-        ratios.append((ahead - replay.loss_with(gradient)) / (2 * length * norm))
+        ahead, behind = (replay.loss((side * length / norm, direction)) for side in (1, -1))
+        ratios.append((ahead - behind) / (2 * length * norm))
         if abs(ratios[-1] - 1) < _TOLERANCE / 3:
             break
-        torch._foreach_lerp_(gradient, replay.centre, 1 + 1 / _SHRINK)
         length /= _SHRINK
     replay.reset()
     return Slope(

@@ -8,22 +8,23 @@ from functools import partial
 from safetensors import SafetensorError
 
 from trl_lens.measurements.measurement import Reading
+from trl_lens.probes.landscape.compressed_path import copies_for
 from trl_lens.probes.landscape.directions import RandomDirection
 from trl_lens.probes.landscape.drawing import SurfaceSampler
 from trl_lens.probes.landscape.slope import check_slope
 from trl_lens.probes.landscape.trajectory import Path, Trajectory
 from trl_lens.probes.probe import Probe, ProbeContext, Request
 from trl_lens.probes.replay import replaying
+from trl_lens.probes.substitutes import Offset
 from trl_lens.probes.time_budget import Job
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import PATH, SURFACE
-from trl_lens.training.step import NotMeasuredError, Replay, Step
-from trl_lens.training.weights import Direction
+from trl_lens.training.step import NotMeasuredError, Opener, Step
 
 SAVED_PATH = "trl_lens.path"
 """Not named `.safetensors`, which loaders take for a model's weights."""
 _AXES = 2
-_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 12
+_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 4, 12
 # By then a few more passes are about a hundredth of the run.
 _STEPS_BEFORE_TIMING = 50
 _STEPS_BEFORE_FIRST = 150
@@ -45,6 +46,7 @@ class Surfaces(Probe):
     def __init__(self, context: ProbeContext) -> None:
         context.require_3d()
         super().__init__(context)
+        self._compressed = context.compressed_path
         self._copies = context.copies.claim(_LEAST_SNAPSHOTS + _AXES, _MOST_SNAPSHOTS + _AXES)
         self._trajectory: Trajectory | None = None
         self._drawn: dict[str, int] = {}
@@ -58,9 +60,12 @@ class Surfaces(Probe):
         if self._trajectory:
             return self._trajectory.reading(step.number - 1)
         # Only now is it known that there is a loss to replay.
-        if not self._copies or isinstance(step.batch.probe_replay, str):
+        if not (self._copies or self._compressed) or isinstance(step.batch.probe_replay, str):
             return None
-        self._trajectory = Trajectory(self.weights, step.number - 1, self._copies - _AXES)
+        timed = partial(self.context.time.spending, Job.FIXED)
+        self._trajectory = Trajectory(
+            self.weights, step.number - 1, self._copies - _AXES, self._compressed, timed
+        )
         if self.context.setup.steps_done and not self._goes_on(self._trajectory):
             reason = "The checkpoint has no path to these weights: it starts here."
             return Reading(lambda: [step.gap(PATH.name, reason)])
@@ -83,21 +88,28 @@ class Surfaces(Probe):
         seconds, closing = budget.seconds_for(job), job is Job.CLOSING
         if job is Job.FIXED:
             batch.fit(step, self._affordable_pass(step))
-            yield from batch.trying(step, partial(self._time_a_point, step))
+            yield from batch.trying(step.batch.probe_replay, partial(self._time_a_point, step))
             return
         batch.fit(step, seconds / _PASSES_FOR_CLOSING)
         seconds *= _FOR_SURFACES if closing else 1
         try:
-            yield from batch.trying(step, partial(self._draw, step, seconds, closing))
+            yield from batch.trying(
+                step.batch.probe_replay, partial(self._draw, step, seconds, closing)
+            )
         finally:
             if closing:  # Curvature comes next, and needs the memory.
-                self.context.copies.release(self._copies)
-                self._trajectory, self._copies = None, 0
+                self._release_copies()
 
     def save(self, checkpoint: pathlib.Path, steps_done: int) -> None:
         """Leave what a resumed run would need."""
         if self._trajectory and self.weights.is_whole:
             self._trajectory.save(checkpoint / SAVED_PATH, steps_done)
+
+    def _release_copies(self) -> None:
+        self.context.copies.release(self._compressed.copies if self._compressed else self._copies)
+        if self._compressed:
+            self._compressed.clear()
+        self._trajectory, self._compressed, self._copies = None, None, 0
 
     def _affordable_pass(self, step: Step) -> float:
         """In seconds. Surfaces get about half of the time that the coming steps will bring."""
@@ -113,21 +125,22 @@ class Surfaces(Probe):
         cost = _PASSES_FOR_FIRST * self._point_seconds
         return self.settings.probe_batch is None or cost <= self.context.time.seconds_for(Job.EARLY)
 
-    def _time_a_point(self, step: Step, source: Replay | str) -> Iterator[Frame]:
+    def _time_a_point(self, step: Step, source: Opener) -> Iterator[Frame]:
         """A step's time says little: the batch may be the user's, and the weights have to move."""
         with replaying(self.weights, source, "loss surface") as replay:
-            axis: Direction = RandomDirection(self.weights, replay.centre, 0)
-            if self._trajectory:
-                axis = self.weights.split(next(iter(self._path(step).snapshots.values())))
+            direction: Offset = (1e-6, RandomDirection(self.weights, replay.centre, 0))
+            if self._compressed:
+                direction = (1e-6, self._compressed.snapshot)
+            elif self._trajectory:
+                oldest, *_ = self._path(step).snapshots.values()
+                direction = (1e-6, self.weights.split(oldest))
             for _ in range(2):  # The first is watched, which makes it slow.
-                replay.loss((1, axis), (-1, axis))
+                replay.loss(direction)
             self._point_seconds = replay.pass_seconds()
         self.context.time.expect(self._point_seconds, Job.SURFACE, Job.CURVATURE)
         return iter(())
 
-    def _draw(
-        self, step: Step, seconds: float, closing: bool, source: Replay | str
-    ) -> Iterator[Frame]:
+    def _draw(self, step: Step, seconds: float, closing: bool, source: Opener) -> Iterator[Frame]:
         with replaying(self.weights, source, "loss surface", seconds) as replay:
             sampler = SurfaceSampler(replay, check_slope(replay), step.number)
             if step.number not in self._drawn.values():
@@ -151,6 +164,6 @@ class Surfaces(Probe):
 
     def _path(self, step: Step) -> Path:
         if self._trajectory is None:
-            shortage = self.context.copies.shortage(_LEAST_SNAPSHOTS + _AXES)
-            raise NotMeasuredError(f"The path needs snapshots, and {shortage}.")
+            shortage = self.context.copies.shortage(copies_for(self.weights))
+            raise NotMeasuredError(f"The path needs room: {shortage}.")
         return self._trajectory.path(step.number)

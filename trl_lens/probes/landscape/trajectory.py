@@ -1,7 +1,8 @@
-"""Where the weights have been: a count sketch of every step, and a few whole snapshots."""
+"""Where the weights have been: a count sketch of every step, and snapshots or directions."""
 
 import pathlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +15,7 @@ from trl_lens.measurements.measurement import LOCAL, SUM, Reading
 from trl_lens.numerics.reductions import Rows
 from trl_lens.numerics.sketches import WIDTH, JointSketch
 from trl_lens.numerics.thinning import ThinnedPath
+from trl_lens.probes.landscape.compressed_path import CompressedPath
 from trl_lens.schema.frames import Floats, Frame
 from trl_lens.training.weights import Weights
 
@@ -35,6 +37,8 @@ class Path:
     snapshots: dict[int, Tensor]
     """The flat weights of some points, by their row in `sketches`."""
     runs: Sequence[str] | None = None
+    compressed: CompressedPath | None = None
+    """In place of snapshots."""
 
 
 class Trajectory:
@@ -44,8 +48,22 @@ class Trajectory:
     """
 
     @torch.no_grad()
-    def __init__(self, weights: Weights, steps_done: int, most_snapshots: int) -> None:
-        self._snapshots = {steps_done: weights.flatten(weights.values(), wait=False)}
+    def __init__(
+        self,
+        weights: Weights,
+        steps_done: int,
+        most_snapshots: int,
+        compressed: CompressedPath | None = None,
+        timed: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        """It keeps snapshots, or else `compressed` up to date, which is done inside `timed`."""
+        self._snapshots: dict[int, Tensor] = {}
+        self._compressed, self._timed = compressed, timed
+        if compressed:
+            with timed():
+                compressed.begin(steps_done, np.zeros(WIDTH))
+        else:
+            self._snapshots[steps_done] = weights.flatten(weights.values(), wait=False)
         self._weights = weights
         self._first_step = steps_done
         self._most_snapshots = most_snapshots
@@ -72,7 +90,7 @@ class Trajectory:
             self._append(steps_done, point)
         steps, points = list(self._path.steps), np.array(self._path.points, dtype=np.float64)
         snapshots = {steps.index(step): flat for step, flat in self._snapshots.items()}
-        return Path(steps, points - points[-1], snapshots)
+        return Path(steps, points - points[-1], snapshots, compressed=self._compressed)
 
     def save(self, file: pathlib.Path, steps_done: int) -> None:
         """With the oldest and some other snapshots, if they are small."""
@@ -98,8 +116,11 @@ class Trajectory:
         here = (self._origin.cpu() - origin).sum(dim=0)
         if not (here - points[-1]).norm() <= _SAME_WEIGHTS * points[-1].norm():
             return False
-        earlier = sorted((int(step), flat) for step, flat in saved.items())
-        self._snapshots = dict(earlier[: self._most_snapshots - 1]) | self._snapshots
+        if self._compressed:
+            self._compressed.begin(self._first_step, points[-1].numpy())
+        else:
+            earlier = sorted((int(step), flat) for step, flat in saved.items())
+            self._snapshots = dict(earlier[: self._most_snapshots - 1]) | self._snapshots
         self._origin, self._first_step = origin.to(self._origin), steps[0]
         self._path = ThinnedPath(_MOST_POINTS)
         for step, point in zip(steps, points.numpy(), strict=True):
@@ -110,7 +131,8 @@ class Trajectory:
     def _point(self, step: int) -> Tensor:
         """On the device. A snapshot that is due is whole once this has reached the host."""
         # Spread over the run so far, so they are taken ever more rarely.
-        if (step - max(self._snapshots)) * self._most_snapshots >= step - self._first_step:
+        gap = step - max(self._snapshots, default=step)
+        if gap and gap * self._most_snapshots >= step - self._first_step:
             spare = None  # Fresh memory costs several times the copy.
             if len(self._snapshots) == self._most_snapshots:
                 spare = self._snapshots.pop(_most_crowded([*self._snapshots, step]))
@@ -122,11 +144,16 @@ class Trajectory:
         return self._weights.counted_of(values) if self._weights.is_sharded else values
 
     def _report(self, step: int, point: Rows) -> Iterable[Frame]:
-        self._append(step, point.values[0])
+        with self._timed() if self._compressed and self._compressed.is_due(step) else nullcontext():
+            self._append(step, point.values[0])
         return ()
 
     def _append(self, step: int, point: Floats) -> None:
-        self._path.append(step, point.astype(np.float32), keep=self._snapshots)
+        compressed = self._compressed
+        kept = [compressed.step] if compressed else self._snapshots
+        self._path.append(step, point.astype(np.float32), keep=kept)
+        if compressed and compressed.is_due(step):
+            compressed.update(step, np.array(self._path.points, dtype=np.float64))
 
 
 def _most_crowded(steps: Sequence[int]) -> int:

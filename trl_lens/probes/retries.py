@@ -1,0 +1,69 @@
+"""Tries a probe again on less of its batch, if any rank runs out of memory."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Literal
+
+import torch
+
+from trl_lens.ranks.group import RankError, Ranks
+from trl_lens.schema.frames import Frame
+from trl_lens.training.step import AbandonedError, NotMeasuredError, Opener, Replay
+
+SMALLEST_SHARE = 1 / 64
+_NO_MEMORY = "It ran out of memory, and its batch cannot be made smaller."
+
+Work = Callable[[Opener], Iterator[Frame]]
+_Failure = Literal["another rank", "declined", "memory", "other"]
+
+
+class BatchShare:
+    """How much of a batch is replayed. What a failure has taught holds for later replays."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.share = 1.0
+        self._ranks = ranks
+
+    def trying(self, source: Replay | str, work: Work) -> Iterator[Frame]:
+        """Do `work` again on half as much if memory runs out, or on all if a part will not do."""
+        if isinstance(source, str):
+            raise NotMeasuredError(source)
+        ranks, has_tried_all = self._ranks, False
+        ranks.meet("a probe")
+        while True:
+            try:
+                with ranks.together("a try"):
+                    yield from work(partial(source, self.share))
+                return
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # They hold the pass's activations.
+                shares = _share_left(source, self.share), _share_left(source, SMALLEST_SHARE)
+                everyone = ranks.gather((_failure_of(error), *shares), "a failure")
+                causes = {cause for cause, *_ in everyone} - {"another rank"}
+                left = max(now for cause, now, _ in everyone if cause in causes)
+                can_shrink = all(least < now for cause, now, least in everyone if cause in causes)
+                if causes == {"memory"} and can_shrink and not has_tried_all:
+                    self.share = max(min(self.share, left) / 2, SMALLEST_SHARE)
+                elif causes == {"other"} and left < 1:
+                    self.share, has_tried_all = 1.0, True
+                else:
+                    if isinstance(error, RankError):
+                        ranks.meet("the rank that failed")  # It has yet to say that it gives up.
+                    if causes == {"memory"}:
+                        raise NotMeasuredError(_NO_MEMORY) from error
+                    raise
+
+
+def _share_left(source: Replay, share: float) -> float:
+    """Some batches cannot be cut, and none below a few tokens."""
+    with source(share) as objective:
+        return objective.batch_share
+
+
+def _failure_of(error: Exception) -> _Failure:
+    if isinstance(error, RankError):
+        return "another rank"
+    if isinstance(error, NotMeasuredError | AbandonedError):
+        return "declined"
+    return "memory" if isinstance(error, torch.OutOfMemoryError) else "other"
