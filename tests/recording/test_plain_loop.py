@@ -12,7 +12,7 @@ from torch import nn
 import trl_lens
 from benchmarks.device import DEVICE
 from tests.support.models import regression_batch, residual_stack
-from tests.support.recording import failures, fingerprint, only_run, reasons, train
+from tests.support.recording import fingerprint, only_run, reasons, train
 
 BATCHES = [regression_batch(seed) for seed in range(4)]
 
@@ -73,7 +73,7 @@ def test_a_failing_replay_warns_once_and_changes_nothing(tmp_path, caplog):
     assert trained(failing=True) == trained(failing=False)
     assert len(warnings_of(caplog)) == 1
     run = only_run(tmp_path / "True")
-    assert "no memory left" in failures(run)["surface"]
+    assert "no memory left" in reasons(run)["surface"]
     assert len(run.table("steps")) == 4
     assert "pass replay=" in reasons(only_run(tmp_path / "False"))["surface"]
 

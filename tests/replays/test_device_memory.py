@@ -17,6 +17,7 @@ from tests.support.trainers import tiny_trainer
 from trl_lens.probes import substitutes
 from trl_lens.recorder.machine import _allocated_gib
 from trl_lens.recorder.scheduler import ProbeScheduler
+from trl_lens.trainers.recipes import CHECKPOINTING
 
 pytestmark = pytest.mark.skipif(not ON_CPU, reason="benchmarks/gpu.py measures a real one.")
 
@@ -65,7 +66,7 @@ def test_replays_stay_below_the_peak_of_training_with_checkpoints(tmp_path, monk
     assert peak_of_probes(tmp_path, monkeypatch, length=96, checkpoints=True) < 1
 
 
-@pytest.mark.parametrize("reason", [{"gradient_checkpointing": True}, {"bf16": True}, {}])
+@pytest.mark.parametrize("reason", [{CHECKPOINTING: True}, {"bf16": True}, {}])
 def test_replays_checkpoint_where_training_keeps_its_activations_small(reason, tmp_path):
     monitor = trl_lens.TrainingMonitor(save_path=tmp_path / "run", snapshot_budget_gib=0)
     trainer = tiny_trainer("trainer", tmp_path, callbacks=[monitor], max_steps=1, **reason)

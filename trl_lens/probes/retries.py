@@ -12,7 +12,6 @@ from trl_lens.schema.frames import Frame
 from trl_lens.training.step import AbandonedError, NotMeasuredError, Opener, Replay
 
 SMALLEST_SHARE = 1 / 64
-_NO_MEMORY = "It ran out of memory, and its batch cannot be made smaller."
 
 Work = Callable[[Opener], Iterator[Frame]]
 _Failure = Literal["another rank", "declined", "memory", "other"]
@@ -50,8 +49,6 @@ class BatchShare:
                 else:
                     if isinstance(error, RankError):
                         ranks.meet("the rank that failed")  # It has yet to say that it gives up.
-                    if causes == {"memory"}:
-                        raise NotMeasuredError(_NO_MEMORY) from error
                     raise
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import ParamSpec, TypeVar
 
+import torch
+
 from trl_lens.ranks.group import RankError, Ranks
 from trl_lens.recorder.dispatcher import SinkDispatcher, reason_for
 from trl_lens.training.step import AbandonedError, NotMeasuredError
@@ -40,6 +42,10 @@ class Failures:
                 if name in self._unsent:
                     raise NotMeasuredError(self._unsent[name])
                 work()
+        except torch.OutOfMemoryError as error:  # Another time, there may be room.
+            reason = "It ran out of memory, and its batch cannot be made smaller"
+            detail = str(error).partition(". ")[0].rstrip(".")
+            self._dispatcher.warn(name, f"{reason} ({detail}).", cause=reason)
         except Exception as error:
             self.record(name, error)
 

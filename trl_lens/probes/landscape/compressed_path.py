@@ -21,8 +21,8 @@ from trl_lens.training.setup import Setup
 from trl_lens.training.weights import Direction, Weights
 
 _HOST = torch.device("cpu")
-# Four snapshots, the two axes, and one for the learning-rate probe.
-_COPIES_FOR_SNAPSHOTS = 7
+# Two snapshots, the two axes, and one for the learning-rate probe.
+_COPIES_FOR_SNAPSHOTS = 5
 _SNAPSHOT_BYTES = 2
 _LEAST_DIRECTIONS, _MOST_DIRECTIONS = 2, 4
 # An update reads and writes all that is stored. On simulated random walks, this many lose under
@@ -33,7 +33,7 @@ _UPDATES_A_DOUBLING, _UPDATES_A_SHORT_RUN, _LONGEST_FIRST_GAP = 6, 12, 15
 def compressed_path_for(
     weights: Weights, setup: Setup, copies: CopyBudget
 ) -> "CompressedPath | None":
-    """It claims its room, if enough snapshots for as good a plane would not fit, and it does."""
+    """One that has claimed its room, if whole snapshots do not fit and it does."""
     directions = int(copies.free * weights.dtype.itemsize / OVERHEAD) - _SNAPSHOT_BYTES
     is_needed = setup.settings.enable_3d and copies.free < _COPIES_FOR_SNAPSHOTS
     if not is_needed or directions < _LEAST_DIRECTIONS:

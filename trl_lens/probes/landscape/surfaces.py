@@ -24,7 +24,7 @@ from trl_lens.training.step import NotMeasuredError, Opener, Step
 SAVED_PATH = "trl_lens.path"
 """Not named `.safetensors`, which loaders take for a model's weights."""
 _AXES = 2
-_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 4, 12
+_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 12
 # By then a few more passes are about a hundredth of the run.
 _STEPS_BEFORE_TIMING = 50
 _STEPS_BEFORE_FIRST = 150
