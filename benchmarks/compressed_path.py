@@ -36,7 +36,8 @@ def measure(stream: Iterator[Batch], steps: int, dtype: torch.dtype, schedule: s
     end = float(schedule == "constant")
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, end, steps)
     history = torch.empty(steps + 1, sum(parameter.numel() for parameter in trained))
-    history[0], axes = torch.nn.utils.parameters_to_vector(trained).detach(), []
+    history[0] = torch.nn.utils.parameters_to_vector(trained).detach()
+    axes: list[Any] = []
 
     def noting(*arguments: Any) -> FoundPlane:
         found = find_plane(*arguments)

@@ -12,6 +12,7 @@ from tests.support.recording import failures, only_run, reasons, train
 from tests.support.trainers import KINDS, tiny_trainer
 from trl_lens.anatomy import hooks
 from trl_lens.probes import time_budget
+from trl_lens.probes.landscape import surfaces
 from trl_lens.training import shrinking
 from trl_lens.training.shrinking import shrunk
 
@@ -99,6 +100,31 @@ def test_each_trainers_batch_can_be_cut(kind, tmp_path, monkeypatch):
     assert failures(run) == {}
     assert run.table("fidelity")["batch_share"].item() <= 0.5
     assert run.table("surface")["loss"].std() > 0
+
+
+@pytest.mark.parametrize(
+    ("speed_up", "rate", "is_used"), [(10, 0.02, True), (1, 0.02, False), (10, 1e-6, False)]
+)
+def test_trainings_autocast_is_kept_if_it_is_quicker_and_resolves_the_plane(
+    speed_up, rate, is_used, tmp_path, monkeypatch
+):
+    clock, narrow = [0.0], []
+    for module in (time, time_budget, hooks):
+        monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(time_budget, "GRACE_SECONDS", 10.0)
+    monkeypatch.setattr(surfaces.SurfaceSampler, "random_plane", lambda *_, **__: [])
+
+    def take_time(module, _, output):
+        narrow.append(output.dtype is torch.bfloat16 and not module.training)
+        clock[0] += 0.2 / (speed_up if output.dtype is torch.bfloat16 else 1)
+
+    monitor = trl_lens.TrainingMonitor(save_path=tmp_path / "run", snapshot_budget_gib=0.00045)
+    trainer = tiny_trainer("trainer", tmp_path, callbacks=[monitor], bf16=True, learning_rate=rate)
+    trainer.model.lm_head.register_forward_hook(take_time)
+    trainer.train()
+    plane = only_run(tmp_path / "run").table("fidelity").iloc[0]
+    assert plane["plane"] == "path"
+    assert (sum(narrow) > 17) == (plane["evaluations"] > 25) == is_used
 
 
 def test_a_loss_that_needs_its_whole_batch_gets_it(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from statistics import median
 from typing import NoReturn, TypeVar
 
@@ -27,6 +27,8 @@ _SECONDS_BEFORE_PROGRESS = 2.0
 _SCALE_STEP = 16
 # Some kernels add up in another order each time.
 _SAME_LOSS = 1e-3
+# Of a pass's time in 32 bits, and of the change in the loss that is to be shown.
+_WORTH_IT, _MOST_ROUNDING = 2 / 3, 0.02
 _ORDINARY_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -48,6 +50,7 @@ class ReplayContext:
         self.centre, self.is_large = self._substitutes.centre, self._substitutes.are_large
         self._goes_by_block: bool | None = None if self._substitutes.can_go_by_block else False
         self._loss_at_centre: float | None = None
+        self._autocast: torch.dtype | None = None
         self.evaluations = 0
         self._guard, self._randomness = guard, randomness
         self._bar, self._deadline = bar, deadline
@@ -87,6 +90,30 @@ class ReplayContext:
                 return loss, gradient
             del gradient
             self._fp16_scale /= _SCALE_STEP
+
+    @contextmanager
+    def cheapest_precision(self, *offsets: Offset) -> Iterator[float]:
+        """Inside, losses are computed under training's autocast, if that is quicker and will do.
+
+        It gives the rounding error, as a share of the change in the loss over `offsets`.
+        """
+        exact, timings = self._loss_at_centre, self._timings[False]
+        if not self.objective.autocast or exact is None:
+            yield 0
+            return
+        seconds, change = self.pass_seconds(), abs((far := self.loss(*offsets)) - exact)
+        self._autocast, self._timings[False] = self.objective.autocast, []
+        try:
+            error = abs(self.loss(*offsets) - far)
+            is_quicker = self.pass_seconds() < _WORTH_IT * seconds
+            if all(self._ranks.gather(is_quicker, "the precision")) and change:
+                error = max(error, abs(self._loss((), by_block=False) - exact)) / change
+                if error <= _MOST_ROUNDING:
+                    yield error
+                    return
+        finally:
+            self._autocast, self._timings[False] = None, timings
+        yield 0
 
     @property
     def resolution(self) -> float:
@@ -141,10 +168,14 @@ class ReplayContext:
                 stack.enter_context(self._substitutes.by_block(offsets, only))
             else:
                 self._substitutes.displace(offsets, only)
-            with self._one_pass():
+            with self._one_pass(), self._precision():
                 loss = self.objective.loss().mean()
             stack.close()  # A failure to displace a block must come before the message.
             return self._mean(loss)
+
+    def _precision(self) -> AbstractContextManager[object]:
+        kind = self.centre[0].device.type
+        return torch.autocast(kind, self._autocast) if self._autocast else nullcontext()
 
     def _gradient(
         self, offsets: tuple[Offset, ...], of: Loss | None, to_host: bool
@@ -211,7 +242,9 @@ def replaying(
         outside_training(weights.anatomy.model, in_eval_mode=True) as randomness,
         all_32_bits(),
         source() as objective,
-        saving_memory(weights.anatomy, always_checkpoints=objective.needs_checkpointing),
+        saving_memory(
+            weights.anatomy, always_checkpoints=objective.offloads or bool(objective.autocast)
+        ),
         closing(Guard(weights, objective.owners)) as guard,
         tqdm(
             desc=f"trl-lens: {task}",

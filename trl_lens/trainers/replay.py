@@ -20,6 +20,8 @@ from trl_lens.training.patches import patched
 from trl_lens.training.shrinking import shrunk
 from trl_lens.training.step import Objective
 
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 @contextmanager
 def replay(trainer: Trainer, batch: Mapping[str, Any], share: float = 1) -> Iterator[Objective]:
@@ -51,8 +53,8 @@ def replay(trainer: Trainer, batch: Mapping[str, Any], share: float = 1) -> Iter
             weight_of(batch, trainer.model),
             owners=[trainer],
             batch_share=share,
-            needs_checkpointing=getattr(trainer.args, "activation_offloading", False)
-            or (bool(widened) and (trainer.args.bf16 or trainer.args.fp16)),
+            offloads=getattr(trainer.args, "activation_offloading", False),
+            autocast=_AUTOCAST.get(trainer.accelerator.mixed_precision) if widened else None,
             prepare=prepare if _has_reference(trainer) or is_policy_trainer(trainer) else None,
         )
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from trl_lens.schema.frames import Frame
@@ -34,8 +35,10 @@ class Objective:
     """Objects beside the model whose attributes `loss` may change, such as a trainer."""
     batch_share: float = 1.0
     """How much of its batch is left, if that was cut down."""
-    needs_checkpointing: bool = False
-    """Whether training's activations take less room than these would: offloaded, or in 16 bits."""
+    offloads: bool = False
+    """Whether training moves its activations off the device, which `loss` does not."""
+    autocast: torch.dtype | None = None
+    """Training's, if `loss` does without it."""
     prepare: Callable[[], None] | None = None
     """Passes that have to be made once, at the real weights, before `loss` is called."""
 

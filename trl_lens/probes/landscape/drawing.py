@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import numpy as np
 from torch import Tensor
@@ -14,7 +15,7 @@ from trl_lens.probes.landscape.path_plane import Axis, find_plane
 from trl_lens.probes.landscape.slope import Slope
 from trl_lens.probes.landscape.trajectory import Path
 from trl_lens.probes.replay import ReplayContext
-from trl_lens.probes.substitutes import scaled
+from trl_lens.probes.substitutes import Offset, scaled
 from trl_lens.schema.frames import MISSING, Floats, Frame
 from trl_lens.schema.tables import FIDELITY, PATH, SURFACE
 from trl_lens.training.step import NotMeasuredError
@@ -24,6 +25,8 @@ LEAST_EVALUATIONS, MOST_EVALUATIONS = 17, 65
 """The least are the first thirteen points, and four more that tell the error."""
 _ENOUGH_IF_SMOOTH = 40
 _LEAST_TRUE_LOSSES = 2
+# Of the time that is left after the path's plane.
+_FOR_TRUE_LOSSES = 0.25
 
 _TRUSTED_ERROR = 0.1
 # A plane without a path reaches until the loss has changed by about this share. The curvature
@@ -46,19 +49,19 @@ class SurfaceSampler:
         started, replay = time.perf_counter(), self._replay
         plane, axes, snapshots = find_plane(path, replay.weights, replay.centre)
         elsewhere = [row for row in snapshots if path.sketches[row].any()]
-        wanted = len(elsewhere) + MOST_EVALUATIONS
-        passes = replay.affords(time_share, LEAST_EVALUATIONS, wanted)
-        checked = min(len(elsewhere), max(_LEAST_TRUE_LOSSES, len(elsewhere) * passes // wanted))
         frames = self._draw(
             "path",
             axes,
             ranges.around_path(plane.coordinates),
             (started, replay.evaluations),
-            passes=passes - checked,
+            time_share=time_share * MOST_EVALUATIONS / (MOST_EVALUATIONS + len(elsewhere)),
             variance_explained=plane.variance_explained,
             random_walk_variance=MISSING
             if path.runs
             else planes.random_walk_variance(len(path.steps)),
+        )
+        checked = replay.affords(
+            time_share * _FOR_TRUE_LOSSES, min(_LEAST_TRUE_LOSSES, len(elsewhere)), len(elsewhere)
         )
         del axes
         true_losses = np.where(path.sketches.any(axis=1), MISSING, self._slope.loss)
@@ -115,7 +118,7 @@ class SurfaceSampler:
         extent: tuple[Floats, Floats],
         since: tuple[float, int],
         *,
-        passes: int | None = None,
+        time_share: float = 1,
         doubt: str = "",
         variance_explained: float | None = None,
         random_walk_variance: float | None = None,
@@ -123,14 +126,23 @@ class SurfaceSampler:
         """`since` is the clock and the replay's count when work on this plane began."""
         replay, slope = self._replay, self._slope
         started, counted = since
-        passes = replay.affords(1, 0, MOST_EVALUATIONS) if passes is None else passes
-        most = min(passes, MOST_EVALUATIONS - (replay.evaluations - counted))
-        grid = sample_grid(
-            lambda x, y: replay.loss(*scaled(axes[0], x), *scaled(axes[1], y)),
-            *extent,
-            centre=slope.loss,
-            most=max(most, LEAST_EVALUATIONS),
-        )
+
+        def offsets(x: float, y: float) -> list[Offset]:
+            return [*scaled(axes[0], x), *scaled(axes[1], y)]
+
+        with ExitStack() as stack:
+            rounding = 0.0
+            if replay.affords(time_share, 0, MOST_EVALUATIONS) < MOST_EVALUATIONS:
+                corner = offsets(extent[0][0], extent[1][0])
+                rounding = stack.enter_context(replay.cheapest_precision(*corner))
+            passes = replay.affords(time_share, 0, MOST_EVALUATIONS)
+            most = min(passes, MOST_EVALUATIONS - (replay.evaluations - counted))
+            grid = sample_grid(
+                lambda x, y: replay.loss(*offsets(x, y)),
+                *extent,
+                centre=slope.loss,
+                most=max(most, LEAST_EVALUATIONS),
+            )
         caveats = [doubt] if doubt else []
         if slope.disagrees:
             caveats.append(
@@ -162,7 +174,7 @@ class SurfaceSampler:
                 plane=plane,
                 trusted=not caveats,
                 caveat=" ".join(caveats),
-                error=grid.error,
+                error=grid.error + rounding,
                 slope_ratio=slope.ratio,
                 evaluations=replay.evaluations - counted + 1,
                 seconds=time.perf_counter() - started,
