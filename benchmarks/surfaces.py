@@ -102,7 +102,7 @@ def compare(plane: str, weights: Weights, trajectory: Trajectory, loss: Loss) ->
         if plane == "path":
             surface, fidelity, _ = sampler.path_plane(trajectory.path(STEPS))
         else:
-            surface, fidelity = sampler.random_plane(keep_directions=True)
+            surface, fidelity = sampler.random_plane(spare_copies=2)
         ours = sampler.ready_at - checked
         checks = time.process_time() - began - ours
         replay.reset()

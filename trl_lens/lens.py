@@ -16,7 +16,7 @@ from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import METRICS, RESUMES, STEPS
 from trl_lens.settings import Arguments, SettingError, Settings, checked_first_step
 from trl_lens.training import wrappers
-from trl_lens.training.batches import end_tokens_of, shifts_labels
+from trl_lens.training.data import data_setup_of
 from trl_lens.training.plain_loop import Compute, Losses, batch_of, number_of
 from trl_lens.training.resuming import restored_state
 from trl_lens.training.setup import Setup, default_folder
@@ -56,7 +56,6 @@ class Lens:
         optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         if not optimizers:
             raise SettingError("optimizer=[] is not valid: the list needs at least one optimiser.")
-        self._is_causal = isinstance(model, nn.Module) and shifts_labels(model)
         steps_done = checked_first_step(first_step) - 1
         self._open(
             model,
@@ -177,7 +176,7 @@ class Lens:
     def _end_backward(self, recorder: Recorder) -> None:
         def passes() -> Passes:
             scale = wrappers.loss_scale(self._model, self._optimizers[0])
-            return Passes(self._losses(), self._batch(recorder.settings), scale)
+            return Passes(self._losses(), self._batch(recorder.setup), scale)
 
         recorder.after_backward(passes if self._calls else None, moved=self._has_updated)
         self._forget_calls()
@@ -190,8 +189,8 @@ class Lens:
     def _losses(self) -> list[Tensor | float]:
         return [loss for loss, _ in self._calls if loss is not None]
 
-    def _batch(self, settings: Settings) -> Batch:
-        return batch_of(self._calls, settings.probe_batch, causal=self._is_causal)
+    def _batch(self, setup: Setup) -> Batch:
+        return batch_of(self._calls, setup.settings.probe_batch, causal=setup.data.is_causal)
 
 
 def _setup(model: nn.Module, given: list[Optimizer], settings: Settings, steps_done: int) -> Setup:
@@ -215,7 +214,7 @@ def _setup(model: nn.Module, given: list[Optimizer], settings: Settings, steps_d
             **{key: harmless(key, value) for key, value in defaults.items()},
         },
         opening=opening,
-        end_tokens=end_tokens_of(model),
+        data=data_setup_of(model),
         mirror_metrics=True,
         **wrappers.wrapping_of(model),
     )

@@ -23,6 +23,7 @@ from trl_lens.trainers.recipes import CHECKPOINTING
 
 BLOCKS, HEADS, WIDTH = 4, 4, 32
 HELD_OUT_ROWS = 64
+_PIXELS = 8
 
 _SHAPE = {
     "vocab_size": VOCABULARY,
@@ -45,6 +46,7 @@ _EXTRAS = {
 }
 _TRAINERS = {
     "trainer": (transformers.Trainer, transformers.TrainingArguments),
+    "images": (transformers.Trainer, transformers.TrainingArguments),
     "sft": (trl.SFTTrainer, trl.SFTConfig),
     "dpo": (trl.DPOTrainer, trl.DPOConfig),
     "kto": (trl.KTOTrainer, trl.KTOConfig),
@@ -90,6 +92,10 @@ class Workload:
 
     @cached_property
     def model(self) -> Any:
+        if self.kind == "images":
+            transformers.set_seed(self.seed)
+            config = transformers.ViTConfig(**_SHAPE, image_size=_PIXELS, patch_size=_PIXELS // 2)
+            return transformers.AutoModelForImageClassification.from_config(config).to(DEVICE)
         source: Path | str = self.family
         if "/" not in self.family:
             source = self.folder / "model"
@@ -117,6 +123,9 @@ class Workload:
         return [self._row(index, **vars(p)) for index, p in enumerate(problems(self.data))]
 
     def _row(self, index: int, prompt: str, chosen: str, rejected: str) -> dict[str, Any]:
+        if self.kind == "images":
+            noise = torch.rand(3, _PIXELS, _PIXELS, generator=torch.Generator().manual_seed(index))
+            return {"pixel_values": noise - index % 2, "labels": index % 2}
         if self.kind in ("trainer", "loop"):
             ids = [*self.tokenizer(prompt + chosen)["input_ids"], self.tokenizer.eos_token_id]
             return {"input_ids": ids, "labels": ids}
@@ -163,6 +172,8 @@ class Workload:
             parts["callbacks"].append(TrainingMonitor(**self._settings()))
         if self.kind == "trainer":
             parts["data_collator"] = transformers.DataCollatorForSeq2Seq(self.tokenizer)
+        if self.kind == "images":
+            parts["data_collator"] = transformers.default_data_collator
         if self.kind in POLICIES:
             arguments |= {"max_completion_length": 5, "num_generations": 4}
             parts["reward_funcs"] = variety_of_digits

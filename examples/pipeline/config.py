@@ -34,7 +34,7 @@ def read_config(path: Path) -> Config:
         raise ValueError("It is over 1 MiB, which is no file of settings.")
     try:
         given = json.loads(path.read_bytes(), object_pairs_hook=_checked_keys)
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"It is not JSON: {error}.") from None
     if not isinstance(given, dict):
         raise ValueError(f"It must be one object, with {', '.join(Config.model_fields)}.")

@@ -9,6 +9,7 @@ Preference = dict[str, str]
 
 _FIELDS = ("prompt", "chosen", "rejected")
 _PROMPTS = 512
+_MOST_BYTES = 128 << 20
 _THINGS = ("film", "book", "meal", "hotel", "concert", "trip", "course", "game")
 _GOOD = ("wonderful", "a delight", "excellent", "great fun", "beautiful", "worth every cent")
 _BAD = ("awful", "a bore", "terrible", "a mess", "ugly", "a waste of money")
@@ -38,6 +39,8 @@ def preferences(environment: str, folder: Path) -> list[Preference]:
         return [dict(zip(_FIELDS, make(draw), strict=True)) for _ in range(_PROMPTS)]
     if not (path := folder / Path(environment).expanduser()).is_file():
         raise ValueError(f"environment: {environment!r} is not {', '.join(BUILT_IN)} or a file.")
+    if path.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"environment: {path} is over {_MOST_BYTES >> 20} MiB. Give a part of it.")
     lines = enumerate(path.read_bytes().splitlines(), start=1)
     rows = [_row(line, f"{path}, line {number},") for number, line in lines if line.strip()]
     if not rows:
@@ -48,7 +51,7 @@ def preferences(environment: str, folder: Path) -> list[Preference]:
 def _row(line: bytes, place: str) -> Preference:
     try:
         row = json.loads(line)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"environment: {place} is not a line of UTF-8 JSON: {error}.") from None
     for field in _FIELDS:
         if not isinstance(row, dict) or not isinstance(row.get(field), str):

@@ -1,13 +1,17 @@
 """What the tab shows."""
 
+import datasets
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from benchmarks.stage import chromium, tensorboard
+from tests.support.recording import only_run
 from tests.support.showcase import MARKUP, SPIKE_STEP, USUAL_CHARTS, USUAL_PAGES, write_trials
 from tests.support.tab import colourful_share, pixels
-from trl_lens.views.charts import CHARTS
+from tests.support.trainers import tiny_trainer
+from trl_lens import TrainingMonitor
+from trl_lens.views.charts.data import DATA_PAGE
 from trl_lens.views.charts.sweep import SWEEP_PAGE
 
 pytestmark = pytest.mark.integration
@@ -20,7 +24,7 @@ def charts_drawn(tab, pages):
         for card in tab.frame.locator(".card").all():
             card.scroll_into_view_if_needed()
             expect(card).to_have_attribute("aria-busy", "false")
-            assert card.locator(".main-svg").count(), card.inner_text()
+            assert card.locator(".main-svg, .listing").count(), card.inner_text()
             seen.add(card.get_attribute("data-chart"))
         for part in ("nav", "main", "html"):
             assert tab.frame.locator(part).evaluate("(e) => e.scrollWidth <= e.clientWidth"), part
@@ -40,11 +44,24 @@ def test_the_trials_of_a_search_have_a_view_of_their_own(open_tab, tmp_path):
     write_trials(tmp_path / "search")
     with tensorboard("--logdir", str(tmp_path)) as server:
         tab = open_tab(server.url, run="search/trial-000")
-        assert charts_drawn(tab, [SWEEP_PAGE]) == CHARTS.keys() - USUAL_CHARTS.keys()
+        assert charts_drawn(tab, [SWEEP_PAGE]) == {chart.name for chart in SWEEP_PAGE.charts}
         expect(tab.card("sweep/settings")).to_contain_text("Best: trial")
         assert colourful_share(tab.plot("sweep/surface").screenshot()) > 0.1
         tab.card("sweep/contours").get_by_label("across").select_option(MARKUP)
         tab.until("sweep/contours", "layout.yaxis.title.text === 'learning_rate'")
+
+
+def test_the_data_view_shows_a_batch_as_text_and_the_rows_of_a_step(open_tab, tmp_path):
+    texts = datasets.Dataset.from_dict({"text": [f"{MARKUP} {n} + {n}" for n in range(8)]})
+    monitor = TrainingMonitor(save_path=tmp_path / "sft", keep_text=True, enable_3d=False)
+    tiny_trainer("sft", tmp_path, callbacks=[monitor], train_dataset=texts, max_steps=6).train()
+    rows = only_run(tmp_path / "sft").table("rows")
+    with tensorboard("--logdir", str(tmp_path / "sft")) as server:
+        tab = open_tab(server.url, run=".", step=2)
+        assert charts_drawn(tab, [DATA_PAGE]) == {chart.name for chart in DATA_PAGE.charts}
+        expect(tab.card("data/batch").locator(".token[data-role=supervised]").first).to_be_visible()
+        listed = tab.card("data/step_rows").locator("tbody td:first-child").all_inner_texts()
+        assert sorted(map(int, listed)) == sorted(rows.query("step == 2")["row"])
 
 
 def test_the_overview_answers_and_a_finding_opens_its_evidence(open_tab):

@@ -1,6 +1,7 @@
 """`trl-lens diagnose` and `trl-lens compare`, and what training prints."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -50,7 +51,7 @@ def test_diagnose_prints_the_finding_and_what_was_not_checked(runs):
     printed = command("diagnose", runs, "--run", "sick/run")
     assert f"warning: exploding-gradient from step {LATER} in model.layers.1" in printed
     assert "max_grad_norm" in printed
-    assert "Not checked: dpo-stuck" in printed
+    assert re.search("Not checked: .*dpo-stuck", printed)
     assert "well" not in printed
 
 

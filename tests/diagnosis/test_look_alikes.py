@@ -47,6 +47,10 @@ def in_fp16(model, loss_of, batches, folder, scale):
 def test_other_architectures_give_no_warning(family, tmp_path):
     model = tiny_model(family)
     batches = [tiny_batch(family, seed, rows=8) for seed in range(11)]
+    if family == "bert":
+        for batch in batches:
+            batch["input_ids"][:, ::3], batch["labels"][:, 1::3] = 3, -100
+            batch["labels"][:, 2::3] = -100
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     train(model, optimizer, lambda batch: model(**batch).loss, batches, folder=tmp_path, **QUICK)
     assert alarms(reviewed(tmp_path)) == []

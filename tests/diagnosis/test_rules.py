@@ -12,10 +12,13 @@ from tests.support.diagnosing import alarms, reviewed
 from tests.support.recording import only_run
 from trl_lens.diagnosis.catalogue import RULES
 
+pytestmark = pytest.mark.in_full("audit")
+
 # These wait for a probe, an evaluation or a trend.
 SLOW_TO_SHOW = {
     *("lr-too-low", "plateau", "saddle", "overfitting", "objective-conflict", "memory-growth"),
     *("entropy-collapse", "kl-runaway", "dpo-likelihood-falling", "activation-growth", "stalled"),
+    "outlier-rows",
 }
 ONE_OF_EACH_RULE = {fault.rule: fault for fault in reversed(FAULTS.values())}
 

@@ -3,6 +3,7 @@
 import json
 from unittest import mock
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -206,6 +207,10 @@ def test_a_trainer_is_unchanged_and_agrees_with_one_process(folder, tmp_path, ki
     assert_tables_agree(run, alone, "residuals", rtol=0.02)
     assert_tables_agree(run, alone, "surface", ["loss"], rtol=0.01, where="plane == 'path'")
     assert run.table("noise")["batches"].tolist() == ([2] if layout == "ddp" else [])
+    columns = ["step", "row", "fingerprint", "length", "loss"]
+    rows = [r.table("rows")[columns].sort_values(columns, ignore_index=True) for r in (run, alone)]
+    assert len(rows[0]) == 4 * len(run.table("steps"))
+    pd.testing.assert_frame_equal(*rows, rtol=1e-3)
 
 
 def test_sharded_experts_agree_with_one_process(folder, tmp_path):

@@ -1,4 +1,4 @@
-"""A made-up run that has rows in every table, so that every chart has something to draw."""
+"""A made-up run that has something to draw for every chart of the usual views."""
 
 import numpy as np
 
@@ -7,12 +7,15 @@ from trl_lens.schema import tables
 from trl_lens.schema.frames import MISSING
 from trl_lens.schema.table import Kind
 from trl_lens.views.charts import PAGES
+from trl_lens.views.charts.common import STEP_ROWS
 
 STEPS = 200
 SPIKE_STEP, SPIKE_BLOCK = 137, 2
 MARKUP = '<img src=x onerror="window.hacked=1"><b>=1+1'
 USUAL_PAGES = [page for page in PAGES if not page.optional]
-USUAL_CHARTS = {chart.name: chart for page in USUAL_PAGES for chart in page.charts}
+USUAL_CHARTS = {
+    chart.name: chart for page in USUAL_PAGES for chart in page.charts if chart is not STEP_ROWS
+}
 
 
 def bowl(x, y):

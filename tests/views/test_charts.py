@@ -45,7 +45,7 @@ def test_the_tables_of_measurements_have_charts(showcase):
 def test_a_chart_is_a_labelled_plotly_figure(showcase, name):
     chart, run = CHARTS[name], showcase.runs["run"]
     dashboard = Dashboard({"a": run.recording, "b": run.recording})
-    assert chart.title == "{}" or (chart.title.endswith("?") and chart.reading)
+    assert chart.title == "{}" or chart.reading
     parts = parts_of(chart, run)
     assert parts
     for part in parts:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from torch import nn
 
@@ -62,6 +63,11 @@ class Anatomy:
                 blocks[name] = Block(name, self.modules[name], tower, depth)
         self._blocks = blocks
         self.blocks = list(blocks.values())
+
+    @cached_property
+    def pretrained(self) -> Any:
+        """The outermost model of transformers' in it, or `None`."""
+        return next((m for m in self.modules.values() if hasattr(type(m), "can_generate")), None)
 
     def block_of(self, name: str) -> str:
         """The block that holds the parameter or module `name`, or `""`."""

@@ -10,11 +10,12 @@ from trl_lens.cli.demo import demo
 from trl_lens.cli.diagnose import diagnose
 from trl_lens.cli.export import export
 from trl_lens.cli.report import report
+from trl_lens.cli.rows import rows
 from trl_lens.cli.surface import surface
 from trl_lens.extras import MissingExtraError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (diagnose, compare, demo, export, report, surface, control):
+for command in (diagnose, rows, compare, demo, export, report, surface, control):
     app.command()(command)
 
 

@@ -20,7 +20,8 @@ def demo(
     data: Annotated[
         Path | None,
         typer.Option(
-            help="JSON Lines in one of TRL's formats; pairs train by DPO. "
+            help="Examples in one of TRL's formats, up to 50,000. Pairs train by DPO. "
+            ""
             "By default, Python's own documentation."
         ),
     ] = None,

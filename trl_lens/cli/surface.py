@@ -23,7 +23,7 @@ def surface(
         typer.Argument(help="Folders with checkpoint-N folders under them. Runs share one plane."),
     ],
     data: Annotated[
-        Path, typer.Option(help="JSON Lines in one of TRL's formats, which also chooses the loss.")
+        Path, typer.Option(help="Examples in one of TRL's formats, which also chooses the loss.")
     ],
     output: Annotated[
         Path | None,
@@ -42,7 +42,7 @@ def surface(
     from trl_lens.sinks import sink_openers
 
     runs = find_checkpoints(paths)
-    examples = read_examples(data)[:rows]
+    examples = read_examples(data, rows)
     folder = output or paths[0] / "surface"
     folder.mkdir(parents=True, exist_ok=True)
     drawing = require("trl_lens.checkpoints.surface", extra="train", by="trl-lens surface")

@@ -6,6 +6,7 @@ from importlib import import_module
 
 from trl_lens.diagnosis.finding import Finding
 from trl_lens.diagnosis.history import EVALUATIONS, History
+from trl_lens.diagnosis.recent_rows import NOVELTY
 from trl_lens.schema import tables as t
 from trl_lens.schema.table import Table
 
@@ -29,34 +30,69 @@ def _rule(name: str, *wakes_on: Table, every: int = 1, causes: tuple[str, ...] =
 
 _NO_SIGNAL = ("no-supervision", "rl-no-signal")
 _BROKEN = (*_NO_SIGNAL, "non-finite")
-_STILL = (*_BROKEN, "dpo-stuck", "not-in-optimizer", "no-gradient", "updates-rounded-away")
-_UNSETTLED = (*_BROKEN, "resume-jump", "lr-too-high")
+_STILL = (
+    *_BROKEN,
+    "schedule-idle",
+    "dpo-stuck",
+    "not-in-optimizer",
+    "no-gradient",
+    "updates-rounded-away",
+)
+_UNSETTLED = (*_BROKEN, "resume-jump", "data-order", "lr-too-high")
 _POLICY_ADRIFT = (*_UNSETTLED, "kl-runaway", "dpo-likelihood-falling")
 _BLOWN_UP = (*_POLICY_ADRIFT, "anomalous-head", "activation-growth")
-_HELD_BACK = (*_STILL, "vanishing-gradient", "exploding-gradient", "objective-conflict")
+_MISLED = ("labels-misaligned", "input-ignored", "degenerate-inputs", "untrained-weights")
+_HELD_BACK = (*_STILL, *_MISLED, "vanishing-gradient", "exploding-gradient", "objective-conflict")
 
 RULES = (
     _rule("resume-jump", t.RESUMES),
     _rule("no-supervision", t.STEPS),
     _rule("non-finite", t.STEPS, t.UPDATES, causes=("no-supervision", "lr-too-high")),
-    _rule("eos-unsupervised", t.SUPERVISION, every=5, causes=_NO_SIGNAL),
+    _rule("schedule-idle", t.STEPS, every=5),
+    _rule("untrained-weights", t.AUDIT),
+    _rule("reference-mismatch", t.PREFERENCES, t.POLICY, every=1000),
+    _rule("degenerate-inputs", t.AUDIT),
+    _rule("input-ignored", t.AUDIT),
+    _rule("attention-leak", t.AUDIT),
+    _rule("labels-misaligned", t.AUDIT),
+    _rule("wrong-tokens-supervised", t.AUDIT),
+    _rule("special-tokens", t.AUDIT, causes=("labels-misaligned",)),
+    _rule("data-order", NOVELTY, causes=_BROKEN),
     _rule("accumulation-scaling", t.ACCUMULATION),
     _rule("not-in-optimizer", t.STEPS, every=5),
     _rule("updates-rounded-away", t.UPDATES, causes=(*_BROKEN, "not-in-optimizer")),
     _rule("entropy-collapse", t.POLICY, every=5, causes=("non-finite",)),
     _rule("rl-no-signal", t.POLICY, causes=("entropy-collapse",)),
     _rule("dpo-stuck", t.STEPS, every=5, causes=_STILL),
+    _rule(
+        "eos-unsupervised",
+        t.SUPERVISION,
+        t.AUDIT,
+        every=5,
+        causes=(*_NO_SIGNAL, "labels-misaligned", "dpo-stuck"),
+    ),
     _rule("dead-block", t.STEPS, every=3, causes=(*_BROKEN, "lr-too-high", "activation-growth")),
-    _rule("no-gradient", t.STEPS, every=3, causes=(*_STILL, *_UNSETTLED, "dead-block")),
+    _rule(
+        "no-gradient",
+        t.STEPS,
+        every=3,
+        causes=(*_STILL, *_UNSETTLED, "input-ignored", "dead-block"),
+    ),
     _rule("dpo-likelihood-falling", t.PREFERENCES, every=3, causes=_BROKEN),
     _rule("kl-runaway", t.POLICY, every=3, causes=_BROKEN),
     _rule("objective-conflict", t.OBJECTIVE_COSINES, causes=_BROKEN),
-    _rule("lr-too-high", t.STEPS, every=3, causes=(*_POLICY_ADRIFT, "activation-growth")),
+    _rule(
+        "lr-too-high",
+        t.STEPS,
+        every=3,
+        causes=(*_POLICY_ADRIFT, "reference-mismatch", "activation-growth"),
+    ),
     _rule("activation-growth", t.RESIDUALS, causes=_UNSETTLED),
     _rule("anomalous-head", t.HEADS, causes=(*_BLOWN_UP, "dead-block", "no-gradient")),
     _rule("exploding-gradient", t.STEPS, every=3, causes=_BLOWN_UP),
     _rule("vanishing-gradient", t.GRADIENTS, every=3, causes=(*_STILL, *_BLOWN_UP, "dead-block")),
     _rule("gradient-spike", t.STEPS, every=3, causes=(*_BLOWN_UP, "exploding-gradient")),
+    _rule("outlier-rows", t.ROWS, every=50, causes=(*_BROKEN, "data-order")),
     _rule("expert-collapse", t.EXPERTS, causes=_UNSETTLED),
     _rule("lr-too-low", t.RATE_PROBE, causes=(*_HELD_BACK, "lr-too-high")),
     _rule("saddle", t.CURVATURE, causes=(*_HELD_BACK, "lr-too-low", "lr-too-high")),

@@ -8,11 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trl_lens.diagnosis import audit
 from trl_lens.diagnosis.curve import Curve
 from trl_lens.diagnosis.finding import NotCheckedError
 from trl_lens.diagnosis.layout import LAYERS, Layout
+from trl_lens.diagnosis.recent_rows import RecentRows
+from trl_lens.diagnosis.uses import Uses
 from trl_lens.diagnosis.window import LENGTH, Window
 from trl_lens.schema import tables
+from trl_lens.schema.audit import Check
 from trl_lens.schema.frames import Floats, Frame, is_missing
 from trl_lens.schema.table import Kind, Table
 
@@ -31,7 +35,7 @@ _UNUSED = {
     for table in (
         *(tables.SURFACE, tables.PATH, tables.FIDELITY, tables.NOISE, tables.TOWERS),
         *(tables.FINDINGS, tables.FORECAST, tables.NOT_MEASURED, tables.SCALARS),
-        *(tables.TRIAL, tables.TRIAL_SETTINGS),
+        *(tables.TRIAL, tables.TRIAL_SETTINGS, tables.BATCH),
     )
 }
 READ_TABLES = [table for name, table in tables.TABLES.items() if name not in _UNUSED]
@@ -68,6 +72,8 @@ class History:
         self._rows: dict[str, deque[dict[str, Any]]] = defaultdict(lambda: deque(maxlen=LENGTH))
         self._layout: Layout | None = None
         self._evaluated = ""
+        self._tallies: dict[str, audit.Tally] = {}
+        self._recent_rows = RecentRows()
 
     def add(self, frame: Frame, index: int = 0) -> None:
         """Take in one of the frame's steps. Steps must come in order."""
@@ -81,6 +87,10 @@ class History:
             self._layout = Layout(frame)
         elif name == tables.METRICS.name:
             self._add_metrics(frame, index)
+        elif name == tables.AUDIT.name:
+            audit.add_to(self._tallies, frame, index)
+        elif name == tables.ROWS.name:
+            self.add(self._recent_rows.add(frame.between(step, step)))
         elif name in _LISTED:
             labels = {column: entries[0] for column, entries in frame.labels.items()}
             values = {column: float(cells[index, 0]) for column, cells in frame.values.items()}
@@ -120,6 +130,21 @@ class History:
     def rows(self, table: Table) -> deque[dict[str, Any]]:
         """The last incidents, events or curvatures. A column without a value is `""`."""
         return self._rows[table.name]
+
+    def audited(self, *checks: Check) -> dict[Check, audit.Tally]:
+        """One that was not made has found nothing among nothing."""
+        if self._tallies.keys().isdisjoint(checks):
+            raise NotCheckedError("The audit had no batch or weights that this applies to.")
+        return {check: self._tallies.get(check, audit.Tally()) for check in checks}
+
+    @property
+    def uses(self) -> Uses:
+        """The last few thousand of the `rows` table."""
+        return self._recent_rows.uses
+
+    @property
+    def distinct_lengths(self) -> int:
+        return len(np.unique(self.uses["length"]))
 
     @property
     def layout(self) -> Layout:

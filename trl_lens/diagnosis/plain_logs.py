@@ -22,6 +22,8 @@ Scalars = dict[str, dict[int, float]]
 """Values by name and step."""
 
 _STATE_FILE = "trainer_state.json"
+# It is read whole, so a large one has to show at its start that it is one.
+_HEAD_BYTES, _READ_UNSEEN_BYTES, _MOST_BYTES = 1 << 20, 1 << 24, 1 << 30
 
 # The names that each column goes by, without a "train" before or after.
 _COLUMNS: dict[Table, dict[str, tuple[str, ...]]] = {
@@ -98,12 +100,19 @@ def _run_folder(file: str) -> str:
 
 
 def _from_state(filesystem: Any, file: str) -> Recording:
+    if (size := filesystem.size(file)) > _READ_UNSEEN_BYTES:
+        if b'"log_history"' not in filesystem.cat_file(file, end=_HEAD_BYTES):
+            raise ValueError(f"{file} is not a {_STATE_FILE}: it does not begin as one.")
+        if size > _MOST_BYTES:
+            raise ValueError(f"{file} is over {_MOST_BYTES >> 30} GiB. Name the TensorBoard run.")
     try:
         state = _State.model_validate(json.loads(filesystem.cat_file(file)))
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"])) or "its top level"
         raise ValueError(f"{file} is not a {_STATE_FILE}: at {place}: {problem['msg']}.") from None
+    except MemoryError:
+        raise ValueError(f"{file} is too large for the memory. Name the TensorBoard run.") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not valid JSON: {error}.") from None
     scalars: Scalars = defaultdict(dict)

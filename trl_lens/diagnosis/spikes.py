@@ -22,9 +22,11 @@ def is_spike(norm: float, past: Sequence[float]) -> bool:
     real = sorted(_real(past))
     if len(real) < _LEAST_PAST_STEPS:
         return False
-    # Not the largest, which may be an earlier spike.
-    large = real[-2]
-    return norm > max(_TIMES_USUAL * real[len(real) // 2], _TIMES_LARGE * large)
+    usual = real[len(real) // 2]
+    # Earlier spikes must not hide this one. They are the few large norms that lie above a gap.
+    gaps = (i for i in range(len(real) * 2 // 3, len(real)) if real[i] > _TIMES_LARGE * real[i - 1])
+    first_spike = next((i for i in gaps if real[i] > _TIMES_USUAL * usual), len(real) - 1)
+    return norm > max(_TIMES_USUAL * usual, _TIMES_LARGE * real[first_spike - 1])
 
 
 def _real(past: Sequence[float]) -> list[float]:

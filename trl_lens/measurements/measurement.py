@@ -1,6 +1,6 @@
 """What a measurement is given, and what it returns."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -11,8 +11,8 @@ from torch import Tensor
 from trl_lens.anatomy.hooks import Hooks
 from trl_lens.anatomy.observations import BlockPass
 from trl_lens.numerics import reductions
-from trl_lens.numerics.reductions import Keys, Reduce
-from trl_lens.schema.frames import Frame
+from trl_lens.numerics.reductions import Keys, Reduce, Rows
+from trl_lens.schema.frames import Floats, Frame
 from trl_lens.schema.table import Table
 from trl_lens.training.setup import Setup
 from trl_lens.training.step import NotMeasuredError, Step
@@ -38,10 +38,24 @@ class Reduction(NamedTuple):
     def __call__(self, parts: Iterable[Part]) -> "Quantity":
         return Quantity(self, list(parts))
 
+    def derived(
+        self,
+        groups: Sequence[Mapping[str, Tensor]],
+        derive: Callable[[list[Mapping[str, Floats]]], Rows],
+    ) -> "Quantity":
+        """For rows that each rank works out on its host, from tensors that are sent there whole."""
+
+        def regrouped(parts: list[Rows]) -> list[Rows]:
+            arrays = iter(parts)
+            return [derive([{name: next(arrays).values for name in group} for group in groups])]
+
+        return Quantity(self, [((), t) for group in groups for t in group.values()], regrouped)
+
 
 class Quantity(NamedTuple):
     reduction: Reduction
     parts: list[Part]
+    on_host: Callable[[list[Rows]], list[Rows]] = list
 
 
 SUM = Reduction(np.add.reduceat, np.add.reduceat)

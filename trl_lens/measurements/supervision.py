@@ -6,12 +6,12 @@ from functools import partial
 import torch
 
 from trl_lens.anatomy.hooks import Hooks
-from trl_lens.measurements.measurement import MEAN, Context, Measurement, Reading
+from trl_lens.measurements.measurement import MEAN, Measurement, Reading
 from trl_lens.numerics.reductions import Rows
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.table import Kind, Table
 from trl_lens.schema.tables import PREFERENCES, SUPERVISION
-from trl_lens.training.batches import count_end_tokens, count_pairs, count_tokens, shifts_labels
+from trl_lens.training.batches import count_end_tokens, count_pairs, count_tokens
 from trl_lens.training.step import Step
 
 TOKENS = Table("tokens", tokens=Kind.COUNT, supervised_tokens=Kind.COUNT)
@@ -21,16 +21,12 @@ TOKENS = Table("tokens", tokens=Kind.COUNT, supervised_tokens=Kind.COUNT)
 class Supervision(Measurement):
     tables = (SUPERVISION, PREFERENCES, TOKENS)
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self._shifted = shifts_labels(context.setup.model)
-
     def after_backward(self, step: Step, hooks: Hooks) -> Reading:
-        setup = self.context.setup
+        data = self.context.setup.data
         counts = [
-            count_tokens(batch.contents, shifted=self._shifted)
-            | count_end_tokens(batch.contents, setup.end_tokens)
-            | (count_pairs(batch.contents) if setup.paired else {})
+            count_tokens(batch.contents, shifted=data.is_causal)
+            | count_end_tokens(batch.contents, data.vocabulary.ends)
+            | (count_pairs(batch.contents) if data.paired else {})
             for batch in step.batch.micro_batches
         ]
         parts = ((tuple(each), torch.stack(list(each.values()))) for each in counts if each)

@@ -58,11 +58,12 @@ def quantized(tensor: Tensor, code: torch.dtype, device: torch.device) -> Tensor
     return copy
 
 
-def row_ranges(tensor: Tensor) -> Sequence[RowRange]:
+def row_ranges(tensor: Tensor, elements: int = 0) -> Sequence[RowRange]:
     """Parts so small that 32-bit temporaries for one of them take no memory worth counting."""
-    if tensor.ndim < 2 or tensor.numel() <= _ELEMENTS_AT_ONCE:
+    elements = elements or _ELEMENTS_AT_ONCE
+    if tensor.ndim < 2 or tensor.numel() <= elements:
         return (...,)
-    count = max(_ELEMENTS_AT_ONCE * len(tensor) // tensor.numel(), 1)
+    count = max(elements * len(tensor) // tensor.numel(), 1)
     return [slice(first, first + count) for first in range(0, len(tensor), count)]
 
 

@@ -33,6 +33,11 @@ class RankLayout:
     def is_pipeline(self) -> bool:
         return any(self.stages)
 
+    @property
+    def leads_its_batch(self) -> bool:
+        """Whether this is the first of the ranks that work on one batch."""
+        return not self.is_pipeline and self.ranks.index % (self.ranks.size // self.batches) == 0
+
 
 def find_layout(model: nn.Module, ranks: Ranks, storage: Storage, *, readable: bool) -> RankLayout:
     """Ranks whose parameters differ, in name or in value, are stages of a pipeline."""

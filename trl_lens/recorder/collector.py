@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from trl_lens.measurements.measurement import Reading
+from trl_lens.measurements.measurement import Quantity, Reading
 from trl_lens.numerics.reductions import Rows, reduced
 from trl_lens.numerics.tensors import to_host
 from trl_lens.ranks.group import Ranks
@@ -95,16 +95,15 @@ class Collector:
         def rows(keys: Any, values: Any) -> Rows:
             return Rows(keys, next(arrays) if isinstance(values, Tensor) else np.asarray(values))
 
-        return entries, [
-            [
-                reduced([rows(*part) for part in parts], reduction.within_rank)
-                for reduction, parts in entry.reading.quantities
-            ]
-            for entry in entries
-        ]
+        def within_rank(name: str, quantity: Quantity) -> Rows:
+            parts = [rows(*part) for part in quantity.parts]
+            derived = self._failures.attempt(name, quantity.on_host, parts) or []
+            return reduced(derived, quantity.reduction.within_rank)
+
+        return entries, [[within_rank(e.name, q) for q in e.reading.quantities] for e in entries]
 
     def _combine(self, entry: _Entry, own: list[Rows], everyone: Sequence[Any]) -> list[Frame]:
-        for index, (reduction, _) in enumerate(entry.reading.quantities):
+        for index, (reduction, *_) in enumerate(entry.reading.quantities):
             if reduction.over_ranks and len(everyone) > 1:
                 if not all((entry.name, entry.step) in sent for sent in everyone):
                     return []

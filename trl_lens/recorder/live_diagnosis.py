@@ -14,6 +14,7 @@ from trl_lens.diagnosis.review import recall
 from trl_lens.recorder.dispatcher import SinkDispatcher
 from trl_lens.report.own_run import find_own_run
 from trl_lens.runs.codec import Start
+from trl_lens.schema.audit import AUDITED_STEPS
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import STEPS
 from trl_lens.sinks import console
@@ -48,6 +49,7 @@ class LiveDiagnosis:
         self._incomplete: int | None = None
         """The last finished step, while the figures of its update are still on the device."""
         self._examined_at = -math.inf
+        self._has_told_audit = False
         dispatcher.add(self)
 
     def write(self, frames: Sequence[Frame]) -> None:
@@ -107,6 +109,8 @@ class LiveDiagnosis:
                 self._doctor.take(self._steps.popleft())
                 self._report(self._doctor.examine())
                 step = self._doctor.history.step
+                if step >= self._first_step + AUDITED_STEPS:
+                    self._tell_audit()
                 if step - self._forecast_at >= max(_LEAST_STEPS, _GROWTH * self._forecast_at):
                     self._forecast_at, self._outlook = step, self._doctor.outlook()
                     self._dispatcher.write([self._outlook.frame(step)])
@@ -117,11 +121,17 @@ class LiveDiagnosis:
         with self._dispatcher.containing(self.name):
             self._doctor.take(self._steps[0])
             self._report(self._doctor.examine(closing=True))
+            self._tell_audit()
             diagnosis = self._doctor.diagnosis()
             if diagnosis.step and diagnosis.step != self._forecast_at:
                 self._dispatcher.write([diagnosis.outlook.frame(diagnosis.step)])
             if diagnosis.step:
                 console.summarise(diagnosis)
+
+    def _tell_audit(self) -> None:
+        if not self._has_told_audit:
+            self._has_told_audit = True
+            console.tell_audit(self._doctor.diagnosis())
 
     def _report(self, findings: list[Finding]) -> None:
         for finding in findings:

@@ -14,7 +14,8 @@ from trl_lens.anatomy.tracer import Tracer
 from trl_lens.measurements.measurement import BlockMeasurement, Context, Measurement, Reading
 from trl_lens.recorder.collector import Collector
 from trl_lens.recorder.failures import Failures
-from trl_lens.schema.tables import RESIDUALS
+from trl_lens.schema.tables import RESIDUALS, ROWS
+from trl_lens.training.model_calls import CallWatch
 from trl_lens.training.step import Step
 
 _BLOCKS = RESIDUALS.name
@@ -44,6 +45,8 @@ class Measuring:
         """The time spent inside training's passes and updates. Whoever reads it resets it."""
         self._collector, self._failures = collector, failures
         self._tracer = Tracer(context.weights.anatomy, self._observe)
+        self._calls = CallWatch(context.setup.data, context.setup.model)
+        self.take_calls = self._calls.take_calls
         self._hooks: list[tuple[str, Hooks]] = []
         self._in_blocks: dict[str, BlockMeasurement] = {}
         self.rebuild(context)
@@ -54,8 +57,11 @@ class Measuring:
         for measurement in self._in_blocks.values():
             measurement.context = context
 
-    def watch(self) -> None:
-        """Before a sampled step."""
+    def watch(self, *, sampled: bool) -> None:
+        """Before each step."""
+        self._failures.attempt(ROWS.name, self._calls.attach, self.hooks_for(ROWS.name))
+        if not sampled:
+            return
         for name, measurement in self._measurements.items():
             self._failures.attempt(name, measurement.watch, self.hooks_for(name))
         if not self._context.setup.compiled:

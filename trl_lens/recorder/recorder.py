@@ -74,7 +74,7 @@ class Recorder:
     """
 
     def __init__(self, setup: Setup, ranks: Ranks, started: float) -> None:
-        self._setup, self._ranks, self.settings = setup, ranks, setup.settings
+        self.setup, self._ranks, self.settings = setup, ranks, setup.settings
         self._anatomy, self._layout = survey(setup, ranks)
         self._published_at = self.steps_done = setup.steps_done
         dispatcher = self.dispatcher = SinkDispatcher(self.steps_done, speaks=ranks.index == 0)
@@ -104,15 +104,14 @@ class Recorder:
 
     @property
     def has_steps(self) -> bool:
-        return self.steps_done > self._setup.steps_done
+        return self.steps_done > self.setup.steps_done
 
     def before_step(self) -> None:
         self.dispatcher.step = self.steps_done + 1
         with self.clock:
             self._measuring.unhook()  # A Trainer can give up a step half way.
             self._step, self._random_state = None, RandomState(self._devices)
-            if self.steering.settings.samples_at(self.steps_done + 1):
-                self._measuring.watch()
+            self._measuring.watch(sampled=self.steering.settings.samples_at(self.steps_done + 1))
 
     def after_backward(self, describe: Callable[[], Passes] | None, *, moved: bool = False) -> None:
         """`describe` is called here, so that its failures and its time are the lens's.
@@ -253,10 +252,11 @@ class Recorder:
         number, samples_at = self.dispatcher.step, self.steering.settings.samples_at
         rates = [
             MISSING if group.get("lr") is None else group["lr"] * group.get(RATE_SCALE, 1)
-            for group in self._setup.parameter_groups
+            for group in self.setup.parameter_groups
         ]
         sampled = samples_at(number) and not moved
-        return Step(number, sampled, samples_at(number + 1), *passes, rates, random_state)
+        calls = self._measuring.take_calls()
+        return Step(number, sampled, samples_at(number + 1), *passes, rates, random_state, calls)
 
     def _after_update(self, step: Step, schedule: Schedule, ordered: bool) -> None:
         self._measuring.after_update(step)
@@ -288,7 +288,7 @@ class Recorder:
             self.diagnosis.catch_up()
 
     def _follow_unfreezing(self, step: Step) -> None:
-        if self._setup.unreadable_weights or self._layout.is_pipeline:
+        if self.setup.unreadable_weights or self._layout.is_pipeline:
             return
         if self._trainable.have_grown(look_for_new=step.sampled):
             if self._last_step:
@@ -300,7 +300,7 @@ class Recorder:
 
     def _context(self) -> ProbeContext:
         """For the parameters that are trainable now, which it also records."""
-        unreadable = self._setup.unreadable_weights
+        unreadable = self.setup.unreadable_weights
         weights = Weights(
             self._anatomy, {} if unreadable else self._trainable.by_name, self._layout
         )
@@ -311,12 +311,12 @@ class Recorder:
             self.dispatcher.warn(GRADIENTS.name, unreadable or NOTHING_TRAINABLE)
         copies = CopyBudget(self.settings.snapshot_budget_gib, weights)
         return ProbeContext(
-            self._setup,
+            self.setup,
             weights,
             self._blocks,
             self._time,
             copies,
-            compressed_path_for(weights, self._setup, copies),
+            compressed_path_for(weights, self.setup, copies),
             self._probe_batch,
             lambda step: self._measuring.measuring_blocks(step),
         )

@@ -15,6 +15,7 @@ from trl_lens.ranks.shards import fsdp_modules
 from trl_lens.recorder.dispatcher import SinkDispatcher
 from trl_lens.recorder.live_diagnosis import LiveDiagnosis
 from trl_lens.runs.codec import Start
+from trl_lens.runs.event_file import SUBFOLDER, TOKENIZER
 from trl_lens.runs.logdir import Logdir
 from trl_lens.schema.tables import BLOCKS, RESIDUALS, RESUMES, SETTINGS
 from trl_lens.sinks import sink_openers
@@ -85,4 +86,7 @@ def open_sinks(setup: Setup, start: Start, dispatcher: SinkDispatcher) -> LiveDi
     )
     with dispatcher.containing(RESUMES.name):
         dispatcher.write(setup.opening())
+    if save := setup.data.vocabulary.save:
+        with dispatcher.containing(TOKENIZER):
+            save(setup.folder / SUBFOLDER / TOKENIZER)
     return diagnosis

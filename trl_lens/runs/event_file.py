@@ -20,6 +20,9 @@ SUBFOLDER = "trl_lens"
 """Where a run keeps the lens's events. A second file beside the Trainer's would stop TensorBoard's
 Python loader from following the first."""
 
+TOKENIZER = "tokenizer"
+"""In `SUBFOLDER`, for a run whose tokenizer has no name to be loaded by."""
+
 SUFFIX = ".trl_lens"
 """Ends the name of each event file that the lens writes."""
 

@@ -23,6 +23,7 @@ _PYTHON_TYPES: dict[Kind, Callable[[Any], object]] = {
     Kind.NUMBER: lambda cell: float(str(cell)),
     Kind.COUNT: int,
     Kind.FLAG: bool,
+    Kind.HASH: str,
 }
 
 
@@ -31,7 +32,7 @@ def to_dataframe(table: Table, frames: Sequence[Frame]) -> pd.DataFrame:
     steps = [np.repeat(frame.steps, frame.rows) for frame in frames]
     columns = {"step": pd.Series(np.concatenate([np.empty(0, np.int64), *steps]))}
     for name, kind in table.columns.items():
-        empty = np.empty(0, object if kind.is_label else np.float64)
+        empty = np.empty(0, object if _is_text(kind) else np.float64)
         cells = np.concatenate([empty, *(_cells(frame, name, kind) for frame in frames)])
         columns[name] = _typed(cells, kind)
     return pd.DataFrame(columns).sort_values("step", kind="stable", ignore_index=True)
@@ -69,7 +70,14 @@ def _as_text(cell: object) -> object:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
 
 
+def _is_text(kind: Kind) -> bool:
+    return kind.is_label or kind is Kind.HASH
+
+
 def _cells(frame: Frame, name: str, kind: Kind) -> NDArray[Any]:
+    if kind is Kind.HASH:
+        numbers = frame.column(name).ravel().tolist()
+        return np.array([f"{int(n):012x}" if math.isfinite(n) else None for n in numbers], object)
     if not kind.is_label:
         cells = frame.column(name).ravel()
         return (
@@ -81,7 +89,7 @@ def _cells(frame: Frame, name: str, kind: Kind) -> NDArray[Any]:
 
 def _typed(cells: NDArray[Any], kind: Kind) -> "pd.Series[Any]":
     column = pd.Series(cells)
-    if kind in (Kind.TEXT, Kind.NUMBER):
+    if kind in (Kind.TEXT, Kind.NUMBER, Kind.HASH):
         return column
     numbers = pd.to_numeric(column)
     if numbers.isna().any():
@@ -90,6 +98,6 @@ def _typed(cells: NDArray[Any], kind: Kind) -> "pd.Series[Any]":
 
 
 def _plain(cells: NDArray[Any], kind: Kind) -> Iterator[object]:
-    absent = np.equal(cells, np.array(None)) if kind.is_label else is_missing(cells)
+    absent = np.equal(cells, np.array(None)) if _is_text(kind) else is_missing(cells)
     convert = _PYTHON_TYPES[kind]
     return (None if gap else convert(cell) for cell, gap in zip(cells, absent, strict=True))

@@ -18,6 +18,8 @@ class Kind(Enum):
     NUMBER = auto()
     COUNT = auto()
     FLAG = auto()
+    HASH = auto()
+    """48 bits, stored as a number and read as 12 hexadecimal digits."""
 
     @property
     def is_label(self) -> bool:

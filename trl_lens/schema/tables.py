@@ -30,6 +30,36 @@ SUPERVISION = Table(
     "supervision", end_tokens=COUNT, supervised_end_tokens=COUNT, pairs=COUNT, identical_pairs=COUNT
 )
 PREFERENCES = Table("preferences", chosen_reward=NUMBER, margin=NUMBER, chosen_logp=NUMBER)
+ROWS = Table(
+    "rows",
+    row=COUNT,
+    fingerprint=Kind.HASH,
+    loss=NUMBER,
+    tokens=COUNT,
+    document=COUNT,
+    length=COUNT,
+    padding=COUNT,
+    truncated=FLAG,
+    rarity=NUMBER,
+    repetition=NUMBER,
+    label=COUNT,
+    margin=NUMBER,
+    rejected_length=COUNT,
+)
+
+# The first steps.
+AUDIT = Table("audit", check=TEXT, found=COUNT, among=COUNT, detail=TEXT)
+BATCH = Table(
+    "batch",
+    example=COUNT,
+    line=COUNT,
+    row=COUNT,
+    truncated=FLAG,
+    role=TEXT,
+    special=FLAG,
+    tokens=COUNT,
+    text=TEXT,
+)
 
 # Sampled steps.
 UPDATES = Table(
@@ -131,6 +161,7 @@ INCIDENTS = Table(
     fingerprint=TEXT,
     worst_rows=TEXT,
     text=TEXT,
+    rows=TEXT,
 )
 
 # About the run.

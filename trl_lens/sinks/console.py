@@ -5,12 +5,21 @@ import sys
 from tqdm.auto import tqdm
 
 from trl_lens.diagnosis import prose
+from trl_lens.diagnosis.audit import AUDIT_RULES
 from trl_lens.diagnosis.doctor import Diagnosis
 from trl_lens.diagnosis.finding import Finding
 
 
 def announce(finding: Finding) -> None:
     _say(prose.paragraph(finding))
+
+
+def tell_audit(diagnosis: Diagnosis) -> None:
+    """A run with a finding has been told already."""
+    checked = [what for rule, what in AUDIT_RULES.items() if rule not in diagnosis.not_checked]
+    # Any run has a learning rate, so that alone is no audit.
+    if len(checked) > 1 and not diagnosis.findings:
+        _say(f"The audit found no fault in the set-up. It checked: {', '.join(checked)}.")
 
 
 def summarise(diagnosis: Diagnosis) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import re
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,17 +15,20 @@ from transformers.integrations.integration_utils import TensorBoardCallback
 
 from trl_lens.recorder.redaction import harmless
 from trl_lens.settings import Settings
+from trl_lens.sinks.sink import logger
+from trl_lens.trainers.data import data_of, has_pairs, tokenizer_of
 from trl_lens.trainers.starts import start_frames
 from trl_lens.training import wrappers
-from trl_lens.training.batches import end_tokens_of
+from trl_lens.training.data import DataSetup, InUse
 from trl_lens.training.setup import Setup, default_folder
 
 _STATE_KEY = "trl_lens"
-_PAIRED_TRAINERS = {"DPOTrainer", "RewardTrainer"}
 _HOSTS = ("transformers.", "trl.")
 
 
-def setup_of(trainer: Trainer, settings: Settings, run_id: str) -> Setup:
+def setup_of(
+    trainer: Trainer, settings: Settings, run_id: str, in_use: Callable[[], InUse]
+) -> Setup:
     tensorboard_folder = _tensorboard_folder(trainer)
     folder = settings.save_path or tensorboard_folder or _usual_folder(trainer)
     if folder != tensorboard_folder and trainer.state.is_hyper_param_search:
@@ -38,8 +42,7 @@ def setup_of(trainer: Trainer, settings: Settings, run_id: str) -> Setup:
         steps_done=trainer.state.global_step,
         description=_described(trainer),
         opening=partial(start_frames, trainer),
-        end_tokens=end_tokens_of(trainer.model, trainer.processing_class),
-        paired=has_pairs(trainer),
+        data=_data(trainer, in_use),
         warmup_steps=trainer.args.get_warmup_steps(trainer.state.max_steps),
         planned_steps=trainer.state.max_steps,
         mirror_metrics=folder != tensorboard_folder,
@@ -49,8 +52,12 @@ def setup_of(trainer: Trainer, settings: Settings, run_id: str) -> Setup:
     )
 
 
-def has_pairs(trainer: Trainer) -> bool:
-    return any(kind.__name__ in _PAIRED_TRAINERS for kind in type(trainer).__mro__)
+def _data(trainer: Trainer, in_use: Callable[[], InUse]) -> DataSetup:
+    try:
+        return data_of(trainer, in_use)
+    except Exception as error:
+        logger.warning("trl-lens: the data cannot be examined (%r). Training goes on.", error)
+        return DataSetup(paired=has_pairs(trainer))
 
 
 def output_folder(trainer: Trainer) -> Path:
@@ -110,6 +117,8 @@ def _described(trainer: Trainer) -> dict[str, object]:
         **{key: harmless(key, value, declared=key in declared) for key, value in given.items()},
         "max_steps": trainer.state.max_steps,
     }
+    if (tokenizer := tokenizer_of(trainer)) is not None:
+        described["tokenizer"] = harmless("model", tokenizer.name_or_path, declared=True)
     if arguments.auto_find_batch_size:
         described["train_batch_size"] = trainer._train_batch_size
     for adapter in getattr(model, "peft_config", {}).values():

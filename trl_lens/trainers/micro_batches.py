@@ -14,6 +14,7 @@ from transformers import Trainer
 from trl_lens.trainers.policies import LatestRollout, PolicyFigures, is_policy_trainer
 from trl_lens.trainers.replay import bookkeeping_aside, replay
 from trl_lens.training.batches import copied, tensors_of
+from trl_lens.training.data import InUse
 from trl_lens.training.step import Batch, MicroBatch, Objective
 
 PREFERENCE_FIGURES = {
@@ -30,6 +31,7 @@ class Call:
     inputs: Mapping[str, Any]
     keywords: Mapping[str, Any]
     loss: Tensor
+    rows: Sequence[int]
 
 
 class MicroBatches:
@@ -46,13 +48,19 @@ class MicroBatches:
         self._policy = PolicyFigures(trainer)
         self._first: Mapping[str, Any] | None = None
         self.calls: list[Call] = []
+        self.rows: Sequence[int] = ()
+        """Of the micro-batch in training."""
+        self._inputs: Mapping[str, Any] = {}
 
     def begin_step(self) -> None:
         self._first, self.calls = None, []
         self._policy.begin_step()
 
     def before_call(self, inputs: Mapping[str, Any]) -> None:
-        self._first = self._first or copied(inputs)
+        self._first, self._inputs = self._first or copied(inputs), dict(inputs)
+
+    def in_use(self) -> InUse:
+        return InUse(self._inputs, self.rows)
 
     def batch(self, losses: Sequence[Tensor | float]) -> Batch:
         """`losses` are those that `training_step` returned."""
@@ -72,6 +80,7 @@ class MicroBatches:
                 partial(self._as_trained, call, calls, losses),
                 trainer.state.epoch,
                 partial(self._text, call.inputs),
+                call.rows,
             )
             for call in calls
         ]

@@ -48,7 +48,7 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
         blocks: A pattern such as `transformer.h.{layer}`, if finding the blocks needs help.
         probe_batch: The collated batch on which surfaces are drawn. By default, the first.
         stop_on_critical: End the run at a critical finding, without saving a checkpoint.
-        keep_text: Record the text of a batch that caused a spike or a NaN.
+        keep_text: Record the text of the first batch, and of one that caused a spike or a NaN.
         allow_control: Obey `trl-lens control`.
     """
 
@@ -133,7 +133,8 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
     def _opened(self) -> TrainerLens | None:
         """The lens opens late, once the other callbacks have chosen a folder and a W&B run."""
         if self._lens is None and (training := self._training):
-            setup = partial(setup_of, training.trainer, self._settings, training.run_id)
+            in_use = training.batches.in_use
+            setup = partial(setup_of, training.trainer, self._settings, training.run_id, in_use)
             self._lens = TrainerLens(training.trainer, training.batches, setup)
         return self._lens
 

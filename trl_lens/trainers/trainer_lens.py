@@ -6,7 +6,6 @@ from transformers import Trainer
 
 from trl_lens.lens import Lens
 from trl_lens.recorder.recorder import Recorder
-from trl_lens.settings import Settings
 from trl_lens.trainers.micro_batches import MicroBatches
 from trl_lens.training.setup import Setup
 from trl_lens.training.step import Batch
@@ -40,5 +39,5 @@ class TrainerLens(Lens):
     def _between_steps(self) -> None:
         pass
 
-    def _batch(self, settings: Settings) -> Batch:
+    def _batch(self, setup: Setup) -> Batch:
         return self._batches.batch(self._losses())

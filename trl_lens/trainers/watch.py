@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import Trainer
 
 from trl_lens.trainers.micro_batches import Call, MicroBatches
+from trl_lens.trainers.row_indices import RowIndices
 from trl_lens.training.patches import patched
 from trl_lens.training.zero import engine_in
 
@@ -37,6 +38,8 @@ class TrainerWatch:
         # Training has ended before either of these, and each may replace the last weights.
         self._wrap(trainer, "_load_best_model", self._ending_first)
         self._wrap(trainer.callback_handler, "on_train_end", self._ending_first)
+        self._indices = RowIndices(trainer)
+        self._wrap(trainer, "get_batch_samples", self._indices.fetch)
         self._wrap(trainer, "training_step", self._training_step)
         self._wrap(trainer, "compute_loss", self._compute_loss)
         # The Trainer's own method for subclasses that clip their own way, and Accelerate's
@@ -71,7 +74,9 @@ class TrainerWatch:
         return original(*arguments, **keywords)
 
     def _training_step(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        self._in_training_step = True
+        self._in_training_step, self._batches.rows = True, ()
+        with suppress(Exception):  # An odd sampler's rows are not known.
+            self._batches.rows = self._indices.of(_inputs_among(arguments, keywords))
         try:
             loss = original(*arguments, **keywords)
         finally:
@@ -91,7 +96,7 @@ class TrainerWatch:
         return original(*arguments, **keywords)
 
     def _compute_loss(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        given = arguments[1] if len(arguments) > 1 else keywords.get("inputs")
+        given = _inputs_among(arguments, keywords)
         if not (self._in_training_step and isinstance(given, Mapping)):
             return original(*arguments, **keywords)
         inputs = dict(given)  # It pops the labels.
@@ -100,13 +105,17 @@ class TrainerWatch:
         result = original(*arguments, **keywords)
         if isinstance(loss := result[0] if isinstance(result, tuple) else result, Tensor):
             options = {k: v for k, v in keywords.items() if k not in _NOT_FOR_A_REPLAY}
-            self._batches.calls.append(Call(inputs, options, loss.detach()))
+            self._batches.calls.append(Call(inputs, options, loss.detach(), self._batches.rows))
         return result
 
     def _clip(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if not self._in_training_step:
             self._on_gradients()
         return original(*arguments, **keywords)
+
+
+def _inputs_among(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return arguments[1] if len(arguments) > 1 else keywords.get("inputs")
 
 
 def _where_errors_come_from(trainer: Trainer) -> list[tuple[object, str]]:

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from trl_lens.ranks.shards import Storage
 from trl_lens.schema.frames import Frame
 from trl_lens.settings import Settings
+from trl_lens.training.data import DataSetup
 
 
 def default_folder() -> Path:
@@ -33,9 +34,7 @@ class Setup:
     """The run's own settings, for the `settings` table."""
     opening: Callable[[], Iterable[Frame]] = tuple
     """More that the loop knows at its start, such as its schedule."""
-    end_tokens: Collection[int] = ()
-    paired: bool = False
-    """Whether a batch is the chosen rows followed by the rejected ones."""
+    data: DataSetup = field(default_factory=DataSetup)
     warmup_steps: int = 0
     planned_steps: int | None = None
     mirror_metrics: bool = False

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import NOT_MEASURED
+from trl_lens.training.model_calls import ModelCall
 from trl_lens.training.random_state import RandomState
 
 Loss = Callable[[], Tensor]
@@ -64,6 +65,8 @@ class MicroBatch:
     epoch: float | None = None
     text_of: Callable[[list[int]], str] | None = None
     """The text of some rows, or of all if none is named."""
+    rows: Sequence[int] = ()
+    """Its examples' indices in the dataset, if they are known."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,7 @@ class Step:
     """One for each of the optimisers' groups."""
     random_state: RandomState
     """From before the first forward pass."""
+    calls: Sequence[ModelCall] = ()
 
     def gap(self, what: str, reason: str) -> Frame:
         """Says why `what`, a table or a `table.column`, was not measured."""

@@ -13,7 +13,7 @@ from trl_lens.views.drawings.trials import OfSweep
 from trl_lens.views.figures import PALETTE
 from trl_lens.views.run_view import RunView
 from trl_lens.views.scene import Scene
-from trl_lens.views.wire import Details, Index, Listing, Panel, Query
+from trl_lens.views.wire import Details, Index, Listing, Panel, Query, Sheet
 
 # These differ between any two runs, and say no more than the runs' names do.
 _UNINFORMATIVE_SETTINGS = frozenset({"output_dir", "run_name", "lens.save_path"})
@@ -87,6 +87,8 @@ class Dashboard:
         explained = isinstance(chart.drawing, OfSweep) and scene.notes
         if figure is None and not (lacks_a_pair or explained):
             scene.notes = [status.why_not(scene.run, chart.drawing.table)]
+        if isinstance(figure, Sheet):
+            return Panel(None, scene.notes, scene.choices, scene.step, None, figure)
         return Panel(figure, scene.notes, scene.choices, scene.step, scene.stride)
 
     def run(self, name: str) -> RunView:

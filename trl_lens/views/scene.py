@@ -7,7 +7,7 @@ from typing import Protocol
 from trl_lens.schema.table import Table
 from trl_lens.views.envelopes import stride_for
 from trl_lens.views.run_view import RunView
-from trl_lens.views.wire import Choice, Figure, Follows, Query
+from trl_lens.views.wire import Choice, Figure, Follows, Query, Sheet
 
 _POINTS_ACROSS = 400
 
@@ -70,4 +70,4 @@ class Drawing(Protocol):
     @property
     def follows(self) -> Follows: ...
 
-    def draw(self, scene: Scene) -> Figure | None: ...
+    def draw(self, scene: Scene) -> Figure | Sheet | None: ...

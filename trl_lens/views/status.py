@@ -16,7 +16,11 @@ _MOST_LISTED = 200
 _PAGE_OF_RULE = {
     rule: page
     for page, rules in {
-        "updates": ("updates-rounded-away", "not-in-optimizer"),
+        "data": (
+            *("special-tokens", "eos-unsupervised", "labels-misaligned", "wrong-tokens-supervised"),
+            *("attention-leak", "input-ignored", "degenerate-inputs", "data-order", "outlier-rows"),
+        ),
+        "updates": ("updates-rounded-away", "not-in-optimizer", "untrained-weights"),
         "heads": ("anomalous-head",),
         "residuals": ("dead-block", "activation-growth"),
         "experts": ("expert-collapse",),
@@ -26,9 +30,17 @@ _PAGE_OF_RULE = {
             "kl-runaway",
             "rl-no-signal",
             "dpo-stuck",
+            "reference-mismatch",
             "dpo-likelihood-falling",
         ),
-        "convergence": ("lr-too-high", "lr-too-low", "plateau", "saddle", "overfitting"),
+        "convergence": (
+            "lr-too-high",
+            "lr-too-low",
+            "plateau",
+            "saddle",
+            "overfitting",
+            "schedule-idle",
+        ),
         "machine": ("memory-growth", "throughput-drop", "stalled", "no-supervision"),
         "scalars": ("accumulation-scaling",),
     }.items()
@@ -48,6 +60,7 @@ _NEVER_RECORDED = {
     tables.PREFERENCES: "Only DPO compares chosen and rejected answers.",
     tables.OBJECTIVES: "This needs a loss of several terms.",
     tables.OBJECTIVE_COSINES: "This needs a loss of several terms.",
+    tables.BATCH: "This needs a model that is called with input_ids or with labels of tokens.",
     tables.TRIAL: "This run is no trial of a search.",
     tables.METRICS: "The trainer has logged nothing yet.",
 }

@@ -67,6 +67,24 @@ class Figure:
 
 
 @dataclass(frozen=True)
+class Span:
+    """A piece of a cell's text. Tokens have a role, by which they are coloured."""
+
+    text: str
+    role: str = ""
+    special: bool = False
+    tokens: int = 1
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table, in place of a figure."""
+
+    columns: list[str]
+    rows: list[list[list[Span]]]
+
+
+@dataclass(frozen=True)
 class Choice:
     """Something that a chart lets its reader pick."""
 
@@ -87,6 +105,7 @@ class Panel:
     """The step shown, in a chart of one step."""
     stride: int | None
     """How many steps share a point, in a chart along the steps."""
+    sheet: Sheet | None = None
 
 
 @dataclass(frozen=True)

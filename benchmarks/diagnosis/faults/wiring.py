@@ -92,6 +92,7 @@ def _mask_the_end_as_padding(site: Site) -> None:
 
 @fault("eos-unsupervised", kind="sft")
 def padding_is_the_end_token(site: Site) -> None:
+    site.run.arguments["completion_only_loss"] = False  # The collator would undo it.
     _mask_the_end_as_padding(site)
 
 

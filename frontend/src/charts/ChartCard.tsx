@@ -8,6 +8,7 @@ import { downloadCsv, downloadPng } from "./download";
 import { type Drawing, tracesOf } from "./figure";
 import { Legend } from "./Legend";
 import { Plot } from "./Plot";
+import { SheetView } from "./SheetView";
 import { styled } from "./styled";
 import { usePanel } from "./usePanel";
 
@@ -63,11 +64,13 @@ export function ChartCard({ source, card }: { source: Source; card: Card }) {
       <div class="canvas">
         {shown ? (
           <Plot card={card} drawing={shown} onDrawn={setDrawn} />
+        ) : panel?.sheet ? (
+          <SheetView sheet={panel.sheet} />
         ) : (
           <p class="nothing">{error ?? panel?.notes.join(" ") ?? "Loading…"}</p>
         )}
       </div>
-      <p class="notes">{shown && (error ?? panel?.notes.join(" "))}</p>
+      <p class="notes">{(shown || panel?.sheet) && (error ?? panel?.notes.join(" "))}</p>
     </section>
   );
 }

@@ -16,7 +16,7 @@ function map(first: number, last: number, zmax = 1) {
 }
 
 function panel(data: Record<string, unknown>[], stride = 4): Panel {
-  return { figure: { data, layout: {} }, notes: [], choices: [], step: null, stride };
+  return { figure: { data, layout: {} }, notes: [], choices: [], step: null, sheet: null, stride };
 }
 
 test.each([line, map])("the old and the new make the whole", (trace) => {

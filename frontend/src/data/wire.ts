@@ -30,6 +30,18 @@ export interface Figure {
   layout: Record<string, unknown>;
 }
 
+export interface Span {
+  text: string;
+  role: string;
+  special: boolean;
+  tokens: number;
+}
+
+export interface Sheet {
+  columns: string[];
+  rows: Span[][][];
+}
+
 export interface Choice {
   key: string;
   options: string[];
@@ -42,6 +54,7 @@ export interface Panel {
   choices: Choice[];
   step: number | null;
   stride: number | null;
+  sheet: Sheet | null;
 }
 
 export interface Card {

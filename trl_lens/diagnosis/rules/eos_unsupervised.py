@@ -1,15 +1,64 @@
-"""End tokens that the model reads and is never taught to write."""
+"""A model that is not taught to write its end token: it is masked, cut off, or never there."""
+
+from contextlib import suppress
+
+import numpy as np
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
+from trl_lens.schema.audit import Check
 from trl_lens.schema.tables import SUPERVISION
 
 # A few long examples may all have lost their ends to truncation.
 _LEAST_STEPS = 4
 _LEAST_END_TOKENS = 8
+# Texts of several lengths are whole examples, and not pieces of a longer text.
+_LEAST_LENGTHS = 3
+# The share of examples without an end, less two standard errors, that is a remark or a warning.
+_MANY, _MOST = 0.5, 0.75
+_WATCHED_STEPS = 200
 
 
 def judge(history: History) -> Finding | None:
+    with suppress(NotCheckedError):
+        if found := _absent(history):
+            return found
+        if not history.has(SUPERVISION):
+            return None
+    return _masked(history)
+
+
+def _absent(history: History) -> Finding | None:
+    absent, cut = history.audited(Check.NO_END_TOKEN, Check.END_TRUNCATED).values()
+    if not absent.holds(_MANY, _LEAST_STEPS) or history.step > absent.step + _WATCHED_STEPS:
+        return None
+    _, distinct = np.unique(history.uses["fingerprint"], return_index=True)
+    lengths, truncated = (history.uses[name][distinct] for name in ("length", "truncated"))
+    if absent.found == absent.among and history.distinct_lengths >= _LEAST_LENGTHS:
+        return Finding(
+            Severity.WARNING,
+            absent.step,
+            "No example has an end token, so the model will not learn to stop.",
+            f"{absent} examples lack {absent.detail}.",
+            "Append tokenizer.eos_token to each example: most tokenizers do not. If a chat "
+            "template ends a turn with another token, make that the eos_token.",
+        )
+    # Without a known limit, truncation shows as many examples of the one longest length.
+    longest = np.mean(lengths == lengths.max()) if history.distinct_lengths > 1 else 0
+    share = np.mean(truncated == 1) if cut.among else longest
+    if (sure := share - 1 / np.sqrt(len(lengths))) < _MANY:
+        return None
+    return Finding(
+        Severity.WARNING if sure >= _MOST else Severity.INFO,
+        absent.step,
+        "Truncation cuts the end token from most examples, so the model hardly learns to stop.",
+        f"{share:.0%} of {len(lengths)} examples fill all {lengths.max():.0f} tokens and lack "
+        f"{absent.detail}.",
+        "Raise max_length, or leave out the examples that are longer.",
+    )
+
+
+def _masked(history: History) -> Finding | None:
     steps, in_inputs = history.series(SUPERVISION, "end_tokens")
     _, in_labels = history.series(SUPERVISION, "supervised_end_tokens")
     if in_labels.any():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trl_lens.diagnosis.batches import which_batch
+from trl_lens.diagnosis.batches import which_batch, which_rows
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.origins import origin_of_rise
@@ -40,8 +40,10 @@ def judge(history: History) -> Finding | None:
             Severity.WARNING if is_grave else Severity.INFO,
             step,
             f"One step's gradient was {norm / usual:.0f} times the usual.",
-            f"Its norm was {norm:.3g}, against about {usual:.3g}." + which_batch(incident),
-            "Look at that batch; keep_text=True records its text. Keep max_grad_norm on, and if "
+            f"Its norm was {norm:.3g}, against about {usual:.3g}."
+            + which_rows(history, step)
+            + which_batch(incident),
+            "Read those rows with trl-lens rows PATH --data FILE. Keep max_grad_norm on, and if "
             f"spikes recur on sound data, lower {history.rate_setting} or adam_beta2.",
             origin_of_rise(history, step, step),
         )

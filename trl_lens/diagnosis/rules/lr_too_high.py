@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from trl_lens.diagnosis.data_changes import recent_change
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.rate_probes import groups_that_differ, rates_to_try, readings
@@ -26,7 +27,9 @@ def judge(history: History) -> Finding | None:
     found = _overwrites(history)
     if found is None and history.has(POLICY):
         raise NotCheckedError("A policy's loss does not tell the best rate.")
-    return found or _rises(history) or _overshoots(history)
+    if found or recent_change(history):
+        return found
+    return _rises(history) or _overshoots(history)
 
 
 def _overwrites(history: History) -> Finding | None:

@@ -10,6 +10,7 @@ from trl_lens.training.batches import tensors_of
 
 # A row is blamed with the worst one if it has at least this share of the worst one's blame.
 _SHARE_OF_WORST = 0.5
+_TIMES_USUAL = 1.25
 _MOST_ROWS = 4
 
 
@@ -23,10 +24,12 @@ def fingerprint(batch: Any) -> str:
 
 
 def worst_rows(blame: Tensor | None) -> list[int]:
-    """The rows that stand out, the worst first. None do if most are as bad."""
+    """The rows that stand out, the worst first. None do if most are nearly as bad."""
     if blame is None:
         return []
     blame = blame.nan_to_num(nan=torch.finfo(blame.dtype).max)
     order = blame.argsort(descending=True, stable=True)
-    rows: list[int] = order[blame[order] > _SHARE_OF_WORST * blame.max()].tolist()
-    return rows[:_MOST_ROWS] if len(rows) <= max(1, len(blame) // 2) else []
+    usual = blame.median() if len(blame) > 1 else 0
+    least = max(_SHARE_OF_WORST * blame.max(), _TIMES_USUAL * usual)
+    rows: list[int] = order[blame[order] > least].tolist()
+    return rows[:_MOST_ROWS]

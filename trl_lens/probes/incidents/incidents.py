@@ -141,4 +141,12 @@ class Incidents:
             "fingerprint": fingerprint(batch.contents),
             "worst_rows": " ".join(map(str, rows)),
             "text": text,
+            "rows": " ".join(map(str, _in_dataset(batch, rows))),
         }
+
+
+def _in_dataset(batch: MicroBatch, lines: list[int]) -> list[int]:
+    """A batch of pairs has two lines for each row. One without padding has one line for all."""
+    count, rows = next(map(len, tensors_of(batch.contents)), 0), batch.rows
+    is_known = rows and count in (len(rows), 2 * len(rows))
+    return list(dict.fromkeys(rows[line % len(rows)] for line in lines)) if is_known else []

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trl_lens.numerics import planes, ranges
+from trl_lens.numerics.quantization import OVERHEAD, Quantized, quantized
 from trl_lens.numerics.sampling import sample_grid
 from trl_lens.probes.landscape.directions import RandomDirection
 from trl_lens.probes.landscape.path_plane import Axis, find_plane
@@ -19,7 +21,6 @@ from trl_lens.probes.substitutes import Offset, scaled
 from trl_lens.schema.frames import MISSING, Floats, Frame
 from trl_lens.schema.tables import FIDELITY, PATH, SURFACE
 from trl_lens.training.step import NotMeasuredError
-from trl_lens.training.weights import Direction
 
 LEAST_EVALUATIONS, MOST_EVALUATIONS = 17, 65
 """The least are the first thirteen points, and four more that tell the error."""
@@ -80,13 +81,14 @@ class SurfaceSampler:
         )
         return [*frames, points]
 
-    def random_plane(self, *, keep_directions: bool) -> list[Frame]:
-        """Lengths are in units of the filters' own norms."""
+    def random_plane(self, *, spare_copies: float) -> list[Frame]:
+        """Lengths are in units of the filters' own norms. It may use `spare_copies` of the host."""
         since = time.perf_counter(), self._replay.evaluations
         weights = self._replay.weights
-        axes: list[Direction] = [RandomDirection(weights, self._replay.centre, s) for s in (0, 1)]
-        if keep_directions:
-            axes = [weights.split(weights.flatten(axis)) for axis in axes]
+        axes = [
+            _kept(RandomDirection(weights, self._replay.centre, s), spare_copies / 2)
+            for s in (0, 1)
+        ]
         reach = ranges.reach_for(
             lambda length: self._replay.loss((length, axes[0])) - self._slope.loss,
             wanted=_RANDOM_RISE * self._slope.scale,
@@ -183,3 +185,12 @@ class SurfaceSampler:
                 random_walk_variance=random_walk_variance,
             ),
         ]
+
+
+def _kept(direction: RandomDirection, copies: float) -> Sequence[Tensor | Quantized]:
+    """A CPU draws random numbers far slower than it reads them. An accelerator does not."""
+    if not direction.is_on_host or copies < OVERHEAD / 4:
+        return direction
+    return [
+        piece if copies >= 1 else quantized(piece, torch.int8, piece.device) for piece in direction
+    ]

@@ -51,7 +51,7 @@ class Surfaces(Probe):
         self._trajectory: Trajectory | None = None
         self._drawn: dict[str, int] = {}
         """The step at which each plane was last drawn."""
-        self._steps = 0
+        self._steps, self._is_released = 0, False
         self._point_seconds = 0.0
         context.time.closing_passes = _LEAST_PASSES_FOR_CLOSING
 
@@ -110,6 +110,7 @@ class Surfaces(Probe):
         if self._compressed:
             self._compressed.clear()
         self._trajectory, self._compressed, self._copies = None, None, 0
+        self._is_released = True
 
     def _affordable_pass(self, step: Step) -> float:
         """In seconds. Surfaces get about half of the time that the coming steps will bring."""
@@ -143,7 +144,7 @@ class Surfaces(Probe):
     def _draw(self, step: Step, seconds: float, closing: bool, source: Opener) -> Iterator[Frame]:
         with replaying(self.weights, source, "loss surface", seconds) as replay:
             sampler = SurfaceSampler(replay, check_slope(replay), step.number)
-            if step.number not in self._drawn.values():
+            if step.number not in self._drawn.values() and not self._is_released:
                 try:
                     yield from sampler.path_plane(self._path(step), _FOR_PATH if closing else 1)
                     self._drawn["path"] = step.number
@@ -151,9 +152,11 @@ class Surfaces(Probe):
                     yield step.gap(PATH.name, f"{reason} The random plane is drawn instead.")
             is_wanted = closing or self._drawn.get("path") != step.number
             if is_wanted and self._drawn.get("random") != step.number:
+                if closing:
+                    self._release_copies()
                 # The room for the path's axes is free by now, if there was any.
-                with self.context.copies.borrowing(_AXES, _AXES) as room:
-                    yield from sampler.random_plane(keep_directions=bool(room or self._copies))
+                spare = _AXES if self._copies else self.context.copies.free
+                yield from sampler.random_plane(spare_copies=spare)
                 self._drawn["random"] = step.number
 
     def _goes_on(self, trajectory: Trajectory) -> bool:

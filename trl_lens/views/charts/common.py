@@ -3,6 +3,7 @@
 from trl_lens.schema import tables
 from trl_lens.views import measures as m
 from trl_lens.views.chart import Chart
+from trl_lens.views.drawings.data import StepRows, if_rows
 from trl_lens.views.drawings.lines import Lines, Progress, Scalar
 from trl_lens.views.drawings.maps import StepMap
 from trl_lens.views.drawings.surfaces import Surface
@@ -64,4 +65,11 @@ SURFACE = Chart(
 )
 SCALAR = Chart(
     "scalars/chosen", "What did the trainer log?", "Any of its scalars.", Scalar(), "third"
+)
+STEP_ROWS = Chart(
+    "data/step_rows",
+    "The rows of one step",
+    "Click a step in any chart to list its rows of the dataset.",
+    StepRows(),
+    parts=if_rows,
 )

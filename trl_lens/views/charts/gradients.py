@@ -10,6 +10,7 @@ from trl_lens.views.charts.common import (
     GRADIENT_NORM,
     LOSS,
     SCALAR,
+    STEP_ROWS,
     if_towers,
     line,
     towers,
@@ -23,6 +24,7 @@ GRADIENTS_PAGE = Page(
     "Gradients",
     [
         replace(GRADIENT_MAP, size="full"),
+        replace(STEP_ROWS, size="full"),
         Chart(
             "gradients/tower",
             "Where does the gradient go in {}?",

@@ -1,13 +1,17 @@
 """The pages on where a run is and where it is heading."""
 
+from dataclasses import replace
+
 from trl_lens.views import measures as m
 from trl_lens.views.chart import Chart, Page
-from trl_lens.views.charts.common import GRADIENT_MAP, LOSS, RATE, REWARD, SURFACE, line
+from trl_lens.views.charts.common import GRADIENT_MAP, LOSS, RATE, REWARD, STEP_ROWS, SURFACE, line
 from trl_lens.views.drawings.lines import Lines, Scalar, scalar_names
 from trl_lens.views.drawings.rates import RateCurves
 from trl_lens.views.drawings.surfaces import AlongPath, Surface
 
-OVERVIEW_PAGE = Page("overview", "Overview", [SURFACE, REWARD, LOSS, GRADIENT_MAP])
+OVERVIEW_PAGE = Page(
+    "overview", "Overview", [SURFACE, REWARD, LOSS, GRADIENT_MAP, replace(STEP_ROWS, size="full")]
+)
 SURFACE_PAGE = Page(
     "surface",
     "Surface",

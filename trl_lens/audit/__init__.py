@@ -1,0 +1,1 @@
+"""Examines a run's first batches and its weights for mistakes in the set-up."""

@@ -1,0 +1,72 @@
+"""Holds a batch's tokens and labels against the tokenizer and the trainer's settings."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from trl_lens.anatomy.padding import IGNORED_LABEL
+from trl_lens.schema.audit import Check, Fact
+from trl_lens.training.data import DataSetup, Vocabulary
+from trl_lens.training.documents import Documents, Flags, padding_in
+
+
+def special_tokens(documents: Documents, vocabulary: Vocabulary) -> Iterator[Fact]:
+    def fact(check: Check, found: Flags, token: int, among: Flags | bool = True) -> Fact:
+        judged = np.broadcast_to(among, found.shape)
+        return Fact(check, np.sum(found & judged), judged.sum(), vocabulary.special.get(token, ""))
+
+    if (start := vocabulary.decoder_start) is not None and documents.targets.size:
+        doubled = documents.supervised.at(0) == start
+        yield fact(Check.DECODER_START_DOUBLED, doubled, start)
+    if not documents.ids.size:
+        return
+    text = documents.inputs
+    for token in {vocabulary.beginning, vocabulary.opens_text} - {None}:
+        doubled = (text.at(0) == token) & (text.at(1) == token) & (text.at(2) != token)
+        yield fact(Check.BEGINNING_DOUBLED, doubled, token)  # type: ignore[arg-type]
+    is_chat = text.occurrences(list(vocabulary.chat_markers)) > 0
+    for token, among in ((vocabulary.opens_chat, is_chat), (vocabulary.opens_text, ~is_chat)):
+        if token is not None:
+            yield fact(Check.BEGINNING_MISSING, text.at(0) != token, token, among)
+    ends = [token for token in (*vocabulary.ends, vocabulary.closes_text) if token is not None]
+    last, before, third = (text.at(place) for place in (-1, -2, -3))
+    if ends:  # Three in a row are padding.
+        doubled = np.isin(last, ends) & (before == last) & (third != last)
+        yield fact(Check.END_DOUBLED, doubled, int(last[doubled.argmax()]))
+    if (token := vocabulary.closes_text) is not None and not vocabulary.chat_markers:
+        yield fact(Check.CLOSING_MISSING, text.occurrences([token]) == 0, token)
+
+
+def end_tokens(documents: Documents, vocabulary: Vocabulary) -> Iterator[Fact]:
+    if not (ends := list(vocabulary.ends)) or not documents.supervised.ids.size:
+        return
+    text = documents.written
+    # Some vocabularies begin a text with the token that ends one.
+    lacks = text.occurrences(ends) <= (np.isin(text.at(0), ends) & (text.lengths > 1))
+    name = vocabulary.special.get(ends[0], "")
+    yield Fact(Check.NO_END_TOKEN, lacks.sum(), documents.count, name)
+    if (truncated := documents.truncated()) is not None:
+        yield Fact(Check.END_TRUNCATED, np.sum(lacks & truncated), documents.count, name)
+
+
+def supervision(documents: Documents, data: DataSetup, untrained: Sequence[int]) -> Iterator[Fact]:
+    targets, vocabulary = documents.targets, data.vocabulary
+    counted = targets != IGNORED_LABEL
+    if documents.classes is not None or not counted.any():
+        return
+    if documents.by_position:
+        padding = ~documents.real | padding_in(documents.ids, vocabulary)
+        padding = np.pad(padding[:, 1:], ((0, 0), (0, 1)), "edge") if data.is_causal else padding
+        padding = padding[:, : targets.shape[1]]
+    else:
+        padding = padding_in(targets, vocabulary)
+    # One a line is how an end token is taught where it is also the padding.
+    extra = np.maximum((padding & counted).sum(axis=1) - 1, 0)
+    yield Fact(Check.LABEL_ON_PADDING, extra.sum(), counted.sum())
+    if data.masks_prompts:
+        whole = documents.supervised.lengths >= documents.inputs.lengths - 2
+        yield Fact(Check.PROMPT_SUPERVISED, whole.sum(), documents.count, data.masks_prompts)
+    if vocabulary.ends:
+        found = targets[np.isin(targets, untrained) & ~padding]
+        names = [vocabulary.special.get(token, f"id {token}") for token in np.unique(found)[:3]]
+        yield Fact(Check.LABEL_UNTRAINED, len(found), counted.sum(), ", ".join(names))

@@ -1,0 +1,36 @@
+"""Outputs that move when something changes which they must not see."""
+
+from trl_lens.diagnosis.finding import Finding, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.schema.audit import Check
+
+_FAULTS = {
+    Check.SEES_LATER_TOKENS: (
+        "The model sees later tokens, so it can read the answers that it is asked to predict.",
+        "later tokens moved the hidden states of earlier ones",
+        "Pass a 2D attention_mask, or make a 4D one lower triangular. Check attn_implementation, "
+        "and for a model such as BERT set is_decoder=True.",
+    ),
+    Check.SEES_OTHER_DOCUMENTS: (
+        "Packed documents see each other, though position_ids mark them as separate.",
+        "one document moved the hidden states of the others",
+        "Leave attention_mask out of packed batches and set use_cache=False, or load the model "
+        "with "
+        'attn_implementation="flash_attention_2". If neither helps, set packing=False.',
+    ),
+    Check.SEES_PADDING: (
+        "The model sees the padding, so an example's output depends on its batch.",
+        "the padding moved the hidden states of real tokens",
+        "Pass an attention_mask that is 0 on padding. A model without attention needs "
+        'padding_side="right".',
+    ),
+}
+
+
+def judge(history: History) -> Finding | None:
+    for check, tally in history.audited(*_FAULTS).items():
+        if tally.found:
+            message, what, fix = _FAULTS[check]
+            evidence = f"In a replay, changing {what} by {tally.detail}."
+            return Finding(Severity.WARNING, tally.step, message, evidence, fix)
+    return None

@@ -1,0 +1,28 @@
+"""A loss that jumps where data that is read in order turns into data of another kind."""
+
+from trl_lens.diagnosis.data_changes import recent_change
+from trl_lens.diagnosis.finding import Finding, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.recent_rows import NOVELTY
+
+# One odd batch, or a few odd rows, can come in any order.
+_LEAST_STEPS, _LEAST_ROWS = 2, 8
+
+
+def judge(history: History) -> Finding | None:
+    history.recent(NOVELTY, 1)
+    change = recent_change(history)
+    if not change or change.rows_since < _LEAST_ROWS:
+        return None
+    if history.step - change.step + 1 < _LEAST_STEPS:
+        return None
+    return Finding(
+        Severity.WARNING,
+        change.step,
+        "The loss jumped because the data changed. It is not shuffled.",
+        f"At step {change.step} the rows' tokens or labels became {change.times_rarer:.2g} times "
+        f"rarer in the data so far, and the loss went from {change.loss_before:.3g} to "
+        f"{change.loss_after:.3g}.",
+        "Shuffle the data. For a stream, mix its sources with interleave_datasets, and call "
+        "shuffle with a large buffer_size. The learning rate is not the cause.",
+    )

@@ -1,0 +1,38 @@
+"""A part of the input that the output does not depend on."""
+
+from trl_lens.diagnosis.finding import Finding, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.schema.audit import Check
+
+_FIXES = {
+    "the end of the text": "The head reads the position before the first padding token. Give the "
+    "model a config.pad_token_id that occurs only as padding, and check attention_mask.",
+    "input_ids": "Check that attention_mask is 1 on the text, and that the decoder is given the "
+    "encoder's output.",
+}
+_FIX_FOR_MEDIA = (
+    "Check that each text has its placeholder tokens before the answer, that max_length does not "
+    "cut them off, and that attention_mask is 1 on them."
+)
+
+
+def judge(history: History) -> Finding | None:
+    ignored, dropped = history.audited(Check.IGNORES_INPUT, Check.INPUT_DROPPED).values()
+    if ignored.found:
+        return Finding(
+            Severity.WARNING,
+            ignored.step,
+            f"The model's output does not depend on {ignored.detail}.",
+            "In a replay, changing it left the output exactly as it was.",
+            _FIXES.get(ignored.detail, _FIX_FOR_MEDIA),
+        )
+    if dropped.holds(1, least=3):
+        return Finding(
+            Severity.WARNING,
+            dropped.step,
+            f"The data has {dropped.detail}, and the model is not given any.",
+            f"{dropped} batches reached the model without images or audio.",
+            "Set remove_unused_columns=False, and pass the processor as processing_class in place "
+            "of its tokenizer. A collator or compute_loss of your own has to pass them on.",
+        )
+    return None

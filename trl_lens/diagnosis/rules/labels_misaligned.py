@@ -1,0 +1,31 @@
+"""Labels that are shifted twice, or not at all, for the loss that is computed from them."""
+
+from trl_lens.diagnosis.finding import Finding, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.schema.audit import Check
+
+# A masked language model is shown a tenth of its answers by design.
+_SHARE, _LEAST_LABELS = 0.8, 8
+
+_FAULTS = {
+    Check.LABEL_IS_TWO_AHEAD: (
+        "The labels are shifted twice, so the model learns to predict the token after the next.",
+        "are the token two places on",
+        "Set labels equal to input_ids: the model's loss shifts them itself. If the collator has "
+        "to shift them, pass them as shift_labels.",
+    ),
+    Check.LABEL_IS_OWN_TOKEN: (
+        "Each position is asked for the token that it is given, so the model learns to copy.",
+        "are the position's own input",
+        "In a loss of your own, compare logits[:, :-1] with labels[:, 1:]. For an encoder-decoder "
+        "model, leave out decoder_input_ids. For a masked model, set mlm=True in the collator.",
+    ),
+}
+
+
+def judge(history: History) -> Finding | None:
+    for check, tally in history.audited(*_FAULTS).items():
+        if tally.holds(_SHARE, _LEAST_LABELS):
+            message, what, fix = _FAULTS[check]
+            return Finding(Severity.WARNING, tally.step, message, f"{tally} targets {what}.", fix)
+    return None

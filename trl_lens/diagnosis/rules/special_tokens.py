@@ -1,0 +1,44 @@
+"""A beginning or end token that is doubled or missing, against what the tokenizer would give."""
+
+from trl_lens.diagnosis.finding import Finding, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.schema.audit import Check
+
+_LEAST_EXAMPLES = 3
+_DOUBLED, _MISSING = 0.25, 0.9
+
+_TWICE = (
+    "Tokenise text that already holds it, as a rendered chat template does, with "
+    "add_special_tokens=False. With SFTTrainer, pass the messages and not the rendered text."
+)
+_NEVER = "Tokenise with add_special_tokens=True, or through the chat template, as at inference."
+_FAULTS = {
+    Check.BEGINNING_DOUBLED: ("begin with {} twice", _TWICE),
+    Check.END_DOUBLED: ("end with {} twice", _TWICE),
+    Check.DECODER_START_DOUBLED: (
+        "have {} as their first label, though the model puts it before the labels itself",
+        "Cut the first token from the labels in the collator: labels = labels[:, 1:].",
+    ),
+    Check.BEGINNING_MISSING: ("lack the {} that the tokenizer would begin them with", _NEVER),
+    Check.CLOSING_MISSING: ("lack the {} that the tokenizer would end them with", _NEVER),
+}
+
+
+def judge(history: History) -> Finding | None:
+    for check, tally in history.audited(*_FAULTS).items():
+        what, fix = _FAULTS[check]
+        is_missing = fix is _NEVER
+        if not tally.holds(_MISSING if is_missing else _DOUBLED, _LEAST_EXAMPLES):
+            continue
+        # Pieces of equal length that were cut from a longer text have no ends of their own.
+        if is_missing and history.distinct_lengths < 2:
+            continue
+        return Finding(
+            Severity.WARNING,
+            tally.step,
+            f"The examples {what.format(tally.detail)}, so they differ from what the model will be "
+            "given later.",
+            f"{tally} examples do.",
+            fix,
+        )
+    return None

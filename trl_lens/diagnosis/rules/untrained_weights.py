@@ -1,0 +1,55 @@
+"""Weights that were never trained and never will be, or whose training will not be saved."""
+
+from trl_lens.diagnosis.finding import Finding, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.schema.audit import Check
+
+_MOST_OF_THE_MODEL = 0.5
+
+
+def judge(history: History) -> Finding | None:
+    checks = Check.NEVER_LOADED, Check.NOT_SAVED, Check.LABEL_UNTRAINED
+    random, unsaved, tokens = history.audited(*checks).values()
+    if random.found:
+        is_most = random.holds(_MOST_OF_THE_MODEL)
+        return Finding(
+            Severity.WARNING,
+            random.step,
+            "Most of the model was not loaded from its checkpoint, and is frozen at random values."
+            if is_most
+            else "Weights that the checkpoint did not have are frozen at their random values.",
+            f"{random} frozen matrices look newly initialised, and their values are not in the "
+            "checkpoint. They will be different the next time that the model is loaded.",
+            "Load with output_loading_info=True and read missing_keys: the checkpoint's names do "
+            "not fit this model class."
+            if is_most
+            else f"Train them. With PEFT, set modules_to_save={[_last_name(random.detail)]}.",
+            random.detail,
+        )
+    if unsaved.found:
+        return Finding(
+            Severity.WARNING,
+            unsaved.step,
+            "Some trainable weights are left out of the adapter's checkpoints, so what they learn "
+            "will be lost.",
+            f"{unsaved} trainable tensors are not in the adapter's state dict.",
+            f"Set modules_to_save={[_last_name(unsaved.detail)]} in the PEFT config, in place of "
+            "setting requires_grad.",
+            unsaved.detail,
+        )
+    if tokens.found:
+        return Finding(
+            Severity.WARNING,
+            tokens.step,
+            f"The model cannot learn to write {tokens.detail}: its row in the output layer was "
+            "never trained, and is frozen.",
+            f"{tokens} labels are such tokens.",
+            'Set modules_to_save=["lm_head", "embed_tokens"] in the PEFT config, or use a token '
+            "that the model was trained with.",
+        )
+    return None
+
+
+def _last_name(module: str) -> str:
+    """PEFT matches the end of a module's name."""
+    return ".".join(module.split(".")[-2:]) or "the name of each module"

@@ -1,0 +1,164 @@
+"""Puts direct questions to the model in a run's first step: change this, and see what moves."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from trl_lens.anatomy.calls import Arguments, Keywords
+from trl_lens.anatomy.hooks import Hooks, ignore
+from trl_lens.anatomy.observations import first_tensor, precise
+from trl_lens.anatomy.padding import IGNORED_LABEL
+from trl_lens.audit.alignment import alignment_of
+from trl_lens.audit.questions import ANSWER, CONTROL, Question, Questionnaire
+from trl_lens.probes.probe import Probe, Request
+from trl_lens.probes.replay import ReplayContext, replaying
+from trl_lens.probes.retries import SMALLEST_SHARE, BatchShare
+from trl_lens.probes.time_budget import Job
+from trl_lens.schema.audit import Check, Fact, audit_frame
+from trl_lens.schema.frames import Frame
+from trl_lens.training.model_calls import CallWatch, ModelCall
+from trl_lens.training.step import NotMeasuredError, Opener, Step
+
+_MOST_QUESTIONS = 7
+# Shares of a hidden state's length. Routing to experts, and quantised layers, compute one token
+# slightly differently when another changes.
+_LEAK, _LEAK_IN_16_BITS = 1e-3, 0.03
+_STILL = 1e-6
+
+
+class AuditQuestions(Probe):
+    name = "audit.questions"
+    runs_before_update = True
+
+    def request(self, step: Step) -> Request | None:
+        is_first = step.number == self.context.setup.steps_done + 1
+        can_ask = step.calls and self.weights.anatomy.pretrained and self.weights.anatomy.blocks
+        return Request(Job.EARLY) if is_first and can_ask else None
+
+    def run(self, step: Step, job: Job) -> Iterator[Frame]:
+        batch = BatchShare(self.weights.ranks)
+        batch.share = SMALLEST_SHARE
+        return batch.trying(step.batch.replay, partial(self._ask, step))
+
+    def _ask(self, step: Step, source: Opener) -> Iterator[Frame]:
+        call, data, model = step.calls[0], self.context.setup.data, self.weights.anatomy.pretrained
+        classifies = "SequenceClassification" in type(model).__name__
+        with replaying(self.weights, source, "audit") as replay:
+            facts = []
+            if data.is_causal and not (call.model_got_labels or data.paired):
+                facts += self._alignment_in_the_loss(replay)
+            questionnaire = Questionnaire(call, data, classifies=classifies)
+            own = {(q.check, q.about): q for q in questionnaire.questions() if self._applies(q)}
+            everyone = self.weights.ranks.gather(list(own), "the audit's questions")
+            asked = [own[key] for key in own if all(key in each for each in everyone)]
+            if asked := asked[:_MOST_QUESTIONS]:
+                facts += self._answers(replay, call, questionnaire.inputs, asked)
+        if facts:
+            yield audit_frame(step.number, facts)
+
+    def _applies(self, question: Question) -> bool:
+        model = self.weights.anatomy.pretrained
+        config = model.config.get_text_config()
+        if question.check is Check.SEES_LATER_TOKENS:
+            is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+            return getattr(config, "is_causal", True) is not False and not is_bidirectional
+        # A gate that starts at zero lets an input in only as training goes on.
+        gates = (p for name, p in model.named_parameters() if "gate" in name and p.numel() == 1)
+        return question.check is not Check.IGNORES_INPUT or not any(p.requires_grad for p in gates)
+
+    def _answers(
+        self, replay: ReplayContext, call: ModelCall, inputs: Keywords, asked: list[Question]
+    ) -> Iterator[Fact]:
+        before = self._outputs(replay, call.module, inputs)
+        follows_text = True
+        for question in asked:
+            after = self._outputs(replay, call.module, inputs | question.changed)
+            index = question.about in (CONTROL, ANSWER)
+            if (moves := _movement(before[index], after[index], question)) is None:
+                continue
+            if question.about == CONTROL:
+                follows_text = bool(moves.max() > _STILL)
+            elif question.check is not Check.IGNORES_INPUT:
+                leak = _LEAK if replay.resolution < _STILL else _LEAK_IN_16_BITS
+                typical = float(moves.median())
+                yield Fact(question.check, typical > leak, 1, f"{typical:.1%}")
+            elif follows_text or question.about != ANSWER:
+                yield Fact(question.check, bool(moves.max() <= _STILL), 1, question.about)
+
+    def _outputs(
+        self, replay: ReplayContext, module: nn.Module, inputs: Keywords
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The last block's hidden state, and a classifier's logits."""
+        last: list[Tensor | None] = [None]
+
+        def keep(_: nn.Module, output: Any) -> None:
+            last[0] = first_tensor(output)
+
+        def forward() -> Tensor | None:
+            output = module(**inputs)
+            logits = output.get("logits") if isinstance(output, Mapping) else None
+            return precise(logits) if isinstance(logits, Tensor) and logits.ndim == 2 else None
+
+        hooks = Hooks()
+        hooks.around((block.module for block in self.weights.anatomy.blocks), ignore, keep)
+        try:
+            logits = replay.inspect(forward, is_typical=True)
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            reason = str(error).partition("\n")[0]
+            raise NotMeasuredError(f"The model failed on a changed input: {reason}") from error
+        finally:
+            hooks.remove()
+        return None if last[0] is None else precise(last[0]), logits
+
+    def _alignment_in_the_loss(self, replay: ReplayContext) -> list[Fact]:
+        """For a loss of the user's own. Of several cross-entropies, one has to be right."""
+        watch, hooks = CallWatch(self.context.setup.data, self.weights.anatomy.model), Hooks()
+        watch.attach(hooks)
+        try:
+            with torch.enable_grad(), _CrossEntropies() as seen:
+                replay.inspect(replay.objective.loss)
+        finally:
+            hooks.remove()
+        calls = [call.tensors["ids"] for call in watch.take_calls() if "ids" in call.tensors]
+        found = [
+            alignment_of(ids.cpu().numpy(), targets.reshape(len(ids), -1).cpu().numpy())
+            for ids in calls[:1]
+            for targets in seen.targets
+            if targets.numel() % len(ids) == 0
+        ]
+        return min(filter(None, found), key=lambda f: sum(fact.found for fact in f), default=[])
+
+
+class _CrossEntropies(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.targets: list[Tensor] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
+        keywords = kwargs or {}
+        if getattr(func, "__name__", "") in ("cross_entropy", "nll_loss"):
+            targets = args[1] if len(args) > 1 else keywords["target"]
+            ignored = targets == keywords.get("ignore_index", IGNORED_LABEL)
+            self.targets.append(targets.masked_fill(ignored, IGNORED_LABEL))
+        return func(*args, **keywords)
+
+
+def _movement(before: Tensor | None, after: Tensor | None, question: Question) -> Tensor | None:
+    """Of each watched vector, as a share of its length, if the vectors can be matched."""
+    if before is None or after is None or before.shape != after.shape:
+        return None
+    moves = ((after - before).norm(dim=-1) / before.norm(dim=-1).clamp(min=1e-12)).cpu()
+    if question.watched is not None:
+        lines, length = question.watched.shape
+        if moves.ndim != 2 or len(moves) != lines or moves.shape[1] < length:
+            return None
+        moves = moves[:, -length:][torch.from_numpy(question.watched)]
+    return moves if moves.numel() and moves.isfinite().all() else None

@@ -1,0 +1,210 @@
+"""The training data: a batch token by token, a step's rows, and all rows at a glance."""
+
+import math
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from trl_lens.diagnosis.suspects import Examples, Suspect, spikes_in, suspects_among
+from trl_lens.diagnosis.uses import Uses
+from trl_lens.schema import tables
+from trl_lens.views import figures
+from trl_lens.views.drawings.lines import Series, line_figure
+from trl_lens.views.envelopes import Envelope
+from trl_lens.views.run_view import RunView
+from trl_lens.views.scene import Scene
+from trl_lens.views.wire import Figure, Follows, Meta, Sheet, Span
+
+_MOST_LISTED, _MOST_SUSPECTS, _MOST_POINTS, _BARS = 64, 20, 4000, 40
+_MOST_RANKED = 1000
+
+
+def _uses(run: RunView) -> Uses:
+    return Uses(run.frames(tables.ROWS))
+
+
+def _suspects(run: RunView) -> list[Suspect]:
+    return suspects_among(run.once(_uses), spikes_in(run.recording), _MOST_RANKED)
+
+
+def _cells(*texts: object) -> list[list[Span]]:
+    return [[Span(str(text))] for text in texts]
+
+
+def _figure(number: float | None) -> str:
+    return "" if number is None or math.isnan(number) else figures.brief(number)
+
+
+@dataclass(frozen=True)
+class BatchTokens:
+    table = tables.BATCH
+    follows = Follows.CURSOR
+
+    def draw(self, scene: Scene) -> Sheet | None:
+        step, lines = scene.moment(self.table), []
+        spans = [span for span in scene.run.records(self.table, step) if span["step"] == step]
+        for _, members in groupby(spans, key=lambda span: span["example"]):
+            first, *_ = own = list(members)
+            tokens = [
+                Span(_text_of(span), span["role"], bool(span["special"]), int(span["tokens"]))
+                for span in own
+            ]
+            tokens += [Span("cut off here", "truncated")] * bool(first["truncated"])
+            row = "" if first["row"] is None else int(first["row"])
+            lines.append([*_cells(int(first["line"]), row), tokens])
+        if len({line[0][0].text for line in lines}) < len(lines):
+            scene.notes.append("Documents that are packed together share a line of the batch.")
+        if lines and not any(span["text"] and not span["special"] for span in spans):
+            scene.notes.append(
+                "The text itself is recorded only with keep_text=True and a Trainer."
+            )
+        return Sheet(["Line", "Row", "Tokens"], lines) if lines else None
+
+
+def _text_of(span: dict[str, float | str]) -> str:
+    count = int(span["tokens"])
+    if not span["text"]:
+        return f"{count:,} token" + "s" * (count != 1)
+    return f"{span['text']} \N{MULTIPLICATION SIGN}{count}" if count > 1 else str(span["text"])
+
+
+@dataclass(frozen=True)
+class StepRows:
+    table = tables.ROWS
+    follows = Follows.CURSOR
+
+    def draw(self, scene: Scene) -> Sheet | None:
+        uses, step = scene.run.once(_uses), scene.moment(self.table)
+        own = np.flatnonzero(uses.steps == step)
+        reasons = {uses.identities[s.use]: s.reason for s in scene.run.once(_suspects)}
+        listed = own[np.argsort(-uses["loss"][own], kind="stable")][:_MOST_LISTED]
+        more = f", the {len(listed)} with the highest loss" if len(listed) < len(own) else ""
+        scene.notes.append(f"Step {step or 0:,} had {len(own):,} rows{more}.")
+        lines = [
+            _cells(
+                uses.name_of(use),
+                *(_figure(uses[name][use]) for name in ("loss", "tokens")),
+                reasons.get(uses.identities[use], ""),
+            )
+            for use in listed
+        ]
+        return Sheet(["Row", "Loss", "Tokens", "What stands out"], lines) if lines else None
+
+
+@dataclass(frozen=True)
+class SuspectRows:
+    table = tables.ROWS
+    follows = Follows.NOTHING
+
+    def draw(self, scene: Scene) -> Sheet | None:
+        uses, suspects = scene.run.once(_uses), scene.run.once(_suspects)
+        if not len(uses):
+            return None
+        if not suspects:
+            scene.notes.append("No row stands out.")
+        lines = [
+            _cells(uses.name_of(s.use), _figure(s.loss), f"{s.steps[0]:,}", s.reason)
+            for s in suspects[:_MOST_SUSPECTS]
+        ]
+        return Sheet(["Row", "Loss", "First step", "Reason"], lines)
+
+
+@dataclass(frozen=True)
+class Shares:
+    table = tables.ROWS
+    follows = Follows.STEPS
+
+    def draw(self, scene: Scene) -> Figure | None:
+        uses, (first, last, stride) = scene.run.once(_uses), scene.window()
+        steps, of_use = np.unique(uses.steps, return_inverse=True)
+        real = uses["length"] + np.nan_to_num(uses["rejected_length"])
+        parts = {
+            "truncated rows": (uses["truncated"], np.ones(len(uses))),
+            "padding": (uses["padding"], uses["padding"] + real),
+            "supervised tokens": (uses["tokens"], real),
+        }
+        series = []
+        for name, (part, whole) in parts.items():
+            with np.errstate(all="ignore"):
+                shares = (np.bincount(of_use, part) / np.bincount(of_use, whole))[:, None]
+            shares[~np.isfinite(shares)] = np.nan
+            each = Envelope.of([(name,)], steps, shares, np.zeros(shares.shape, bool))
+            within = each.between(first - (first - 1) % stride, last + -last % stride)
+            series.append(Series(name, within.binned(stride)))
+        return line_figure(scene, series, "share", log=False)
+
+
+@dataclass(frozen=True)
+class Lengths:
+    table = tables.ROWS
+    follows = Follows.NOTHING
+
+    def draw(self, scene: Scene) -> Figure | None:
+        uses = scene.run.once(_uses)
+        if not len(uses):
+            return None
+        lengths = np.fmax(uses["length"], uses["rejected_length"])
+        width = math.ceil((lengths.max() + 1) / _BARS)
+        is_cut, data = uses["truncated"] == 1, []
+        for colour, (name, chosen) in enumerate({"whole": ~is_cut, "truncated": is_cut}.items()):
+            bins, counts = np.unique(lengths[chosen] // width, return_counts=True)
+            if counts.size:
+                bars = {"x": (bins * width).tolist(), "y": counts.tolist(), "width": width}
+                hover = f"from %{{x}} tokens<br>%{{y}} rows<extra>{name}</extra>"
+                data.append(
+                    {"type": "bar", "name": name, "offset": 0, "hovertemplate": hover, **bars}
+                    | {"marker": {"color": figures.colour(colour)}, "meta": Meta(role="fixed")}
+                )
+        axes = figures.axis("length (tokens)"), figures.axis("rows")
+        return Figure(data, figures.layout(*axes, legend=len(data) > 1) | {"barmode": "stack"})
+
+
+@dataclass(frozen=True)
+class DataMap:
+    """After Swayamdipta et al. (2020), with the loss in place of the gold label's probability."""
+
+    table = tables.ROWS
+    follows = Follows.NOTHING
+
+    def draw(self, scene: Scene) -> Figure | None:
+        uses = scene.run.once(_uses)
+        examples = Examples(uses)
+        means = examples.mean(uses["loss"])
+        spreads = np.sqrt(np.maximum(examples.mean(uses["loss"] ** 2) - means**2, 0))
+        repeated = np.flatnonzero((examples.counts > 1) & np.isfinite(means))
+        is_suspect = np.isin(
+            examples.first, [s.use for s in scene.run.once(_suspects)[:_MOST_SUSPECTS]]
+        )
+        others = repeated[~is_suspect[repeated]]
+        shown = others[figures.spaced(len(others), _MOST_POINTS)]
+        if len(shown) < len(others):
+            scene.notes.append(f"{len(shown):,} of the {len(others):,} other rows are drawn.")
+        groups = {"rows": shown, "worth reading": repeated[is_suspect[repeated]]}
+        data = [
+            {
+                "type": "scatter",
+                "mode": "markers",
+                "name": name,
+                "x": figures.numbers(spreads[chosen], 4),
+                "y": figures.numbers(means[chosen], 4),
+                "text": [uses.name_of(use) for use in examples.first[chosen]],
+                "marker": {"color": figures.colour(index), "size": 4 + 3 * index, "opacity": 0.75},
+                "hovertemplate": "row %{text}<br>%{y:.3~g} ± %{x:.2~g}<extra></extra>",
+                "meta": Meta(role="fixed"),
+            }
+            for index, (name, chosen) in enumerate(groups.items())
+            if chosen.size
+        ]
+        axes = figures.axis("standard deviation of the loss"), figures.axis("mean loss")
+        return Figure(data, figures.layout(*axes, legend=True)) if data else None
+
+
+def if_rows(run: RunView) -> list[str]:
+    return [""] if run.frames(tables.ROWS) else []
+
+
+def if_repeated(run: RunView) -> list[str]:
+    uses = run.once(_uses)
+    known = uses.identities[np.isfinite(uses["loss"])]
+    return [""] if len(np.unique(known)) < len(known) else []
