@@ -8,7 +8,7 @@ from torch import nn
 
 import trl_lens
 from benchmarks.device import DEVICE
-from benchmarks.diagnosis.workload import Workload
+from benchmarks.diagnosis.workload import Workload, variety_of_digits
 from tests.support.diagnosing import alarms, reviewed
 from tests.support.models import regression_batch, residual_stack, tiny_batch, tiny_model
 from tests.support.recording import only_run, train
@@ -117,6 +117,14 @@ def test_a_long_warm_up_of_an_adapter_on_preferences(tmp_path):
     arguments = {"warmup_steps": 1000, "bf16": True}
     Workload(tmp_path, kind="dpo", lora=True, steps=6, rate=1e-6, arguments=arguments).train()
     assert reviewed(tmp_path).findings == []
+
+
+def test_a_bonus_that_every_completion_earns_is_a_remark(tmp_path):
+    run = Workload(tmp_path, kind="grpo", steps=21, rate=1e-4)
+    run.parts["reward_funcs"] = [variety_of_digits, lambda prompts, **_: [0.1] * len(prompts)]
+    run.train()
+    found = {finding.rule: finding.severity for finding in reviewed(tmp_path).findings}
+    assert found["reward-imbalance"] == "info"
 
 
 def test_a_restart_of_the_schedule(tmp_path):

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.in_full("audit")
 SLOW_TO_SHOW = {
     *("lr-too-low", "plateau", "saddle", "overfitting", "objective-conflict", "memory-growth"),
     *("entropy-collapse", "kl-runaway", "dpo-likelihood-falling", "activation-growth", "stalled"),
-    "outlier-rows",
+    *("outlier-rows", "reward-hacking", "reward-imbalance", "clip-saturation"),
 }
 ONE_OF_EACH_RULE = {fault.rule: fault for fault in reversed(FAULTS.values())}
 

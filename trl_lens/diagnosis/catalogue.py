@@ -28,7 +28,7 @@ def _rule(name: str, *wakes_on: Table, every: int = 1, causes: tuple[str, ...] =
     return Rule(name, judge, frozenset(table.name for table in wakes_on), every, causes)
 
 
-_NO_SIGNAL = ("no-supervision", "rl-no-signal")
+_NO_SIGNAL = ("no-supervision", "completions-truncated", "rl-no-signal")
 _BROKEN = (*_NO_SIGNAL, "non-finite")
 _STILL = (
     *_BROKEN,
@@ -39,9 +39,15 @@ _STILL = (
     "updates-rounded-away",
 )
 _UNSETTLED = (*_BROKEN, "resume-jump", "data-order", "lr-too-high")
-_POLICY_ADRIFT = (*_UNSETTLED, "kl-runaway", "dpo-likelihood-falling")
+_POLICY_ADRIFT = (*_UNSETTLED, "reward-hacking", "kl-runaway", "dpo-likelihood-falling")
 _BLOWN_UP = (*_POLICY_ADRIFT, "anomalous-head", "activation-growth")
-_MISLED = ("labels-misaligned", "input-ignored", "degenerate-inputs", "untrained-weights")
+_MISLED = (
+    "reward-hacking",
+    "labels-misaligned",
+    "input-ignored",
+    "degenerate-inputs",
+    "untrained-weights",
+)
 _HELD_BACK = (*_STILL, *_MISLED, "vanishing-gradient", "exploding-gradient", "objective-conflict")
 
 RULES = (
@@ -61,8 +67,14 @@ RULES = (
     _rule("accumulation-scaling", t.ACCUMULATION),
     _rule("not-in-optimizer", t.STEPS, every=5),
     _rule("updates-rounded-away", t.UPDATES, causes=(*_BROKEN, "not-in-optimizer")),
-    _rule("entropy-collapse", t.POLICY, every=5, causes=("non-finite",)),
-    _rule("rl-no-signal", t.POLICY, causes=("entropy-collapse",)),
+    _rule("sampler-mismatch", t.POLICY),
+    _rule("reward-hacking", t.POLICY, every=5, causes=("non-finite",)),
+    _rule("entropy-collapse", t.POLICY, every=5, causes=("non-finite", "reward-hacking")),
+    _rule("completions-truncated", t.POLICY, causes=("reward-hacking",)),
+    _rule("rl-no-signal", t.POLICY, causes=("entropy-collapse", "completions-truncated")),
+    _rule("reward-imbalance", t.REWARDS, every=5, causes=(*_BROKEN, "reward-hacking")),
+    _rule("clip-saturation", t.POLICY, every=3, causes=(*_BROKEN, "sampler-mismatch")),
+    _rule("preference-shortcut", t.ROWS, every=10, causes=_BROKEN),
     _rule("dpo-stuck", t.STEPS, every=5, causes=_STILL),
     _rule(
         "eos-unsupervised",
@@ -97,7 +109,7 @@ RULES = (
     _rule("lr-too-low", t.RATE_PROBE, causes=(*_HELD_BACK, "lr-too-high")),
     _rule("saddle", t.CURVATURE, causes=(*_HELD_BACK, "lr-too-low", "lr-too-high")),
     _rule("plateau", t.STEPS, every=10, causes=(*_HELD_BACK, *_UNSETTLED, "lr-too-low", "saddle")),
-    _rule("overfitting", EVALUATIONS, causes=_UNSETTLED),
+    _rule("overfitting", EVALUATIONS, t.METRICS, causes=_UNSETTLED),
     _rule("memory-growth", t.MACHINE, every=10),
     _rule("throughput-drop", t.MACHINE, every=3),
     _rule("stalled"),

@@ -23,9 +23,12 @@ from trl_lens.schema.table import Kind, Table
 EVALUATIONS = Table("evaluation loss", loss=Kind.NUMBER)
 """Derived from `metrics` for the rules, and never stored."""
 
+EVALUATED_REWARD = "eval/reward"
+
 _CURVES = {
     tables.STEPS.name: ("loss",),
-    tables.POLICY.name: ("reward",),
+    tables.POLICY.name: ("reward", "length", "truncated_share"),
+    tables.GENERATIONS.name: ("repetition",),
     tables.MACHINE.name: ("host_memory_gib", "device_memory_gib"),
 }
 # Their text differs from row to row, so they are kept as rows and not as windows.
@@ -35,7 +38,7 @@ _UNUSED = {
     for table in (
         *(tables.SURFACE, tables.PATH, tables.FIDELITY, tables.NOISE, tables.TOWERS),
         *(tables.FINDINGS, tables.FORECAST, tables.NOT_MEASURED, tables.SCALARS),
-        *(tables.TRIAL, tables.TRIAL_SETTINGS, tables.BATCH),
+        *(tables.TRIAL, tables.TRIAL_SETTINGS, tables.BATCH, tables.COMPLETIONS),
     )
 }
 READ_TABLES = [table for name, table in tables.TABLES.items() if name not in _UNUSED]
@@ -63,6 +66,7 @@ class History:
         self.travel = 0.0
         """The sum of the learning rates so far."""
         self.peak_rate = 0.0
+        self.steps_an_epoch: float | None = None
         self.best = Evaluation()
         self.silent_seconds: float | None = None
         """How long ago the last record was written. Only a reader knows."""
@@ -104,6 +108,11 @@ class History:
         elif name == tables.GRADIENTS.name and self._layout and self._layout.layers:
             norms = self._layout.by_layer(frame.column("grad_norm")[index])
             self.add(LAYERS.at(step, layer=self._layout.layers, grad_norm=norms))
+        elif name == tables.REWARDS.name:
+            for function, mean in zip(
+                frame.labels["reward"], frame.column("mean")[index], strict=True
+            ):
+                self.curves[f"reward of {function}"].add(step, self.travel, float(mean))
         for column in _CURVES.get(name, ()):
             self.curves[column].add(step, self.travel, float(frame.column(column)[index, 0]))
 
@@ -186,6 +195,10 @@ class History:
         """Of several evaluation sets, the first is followed."""
         step = int(frame.steps[index])
         for name, value in zip(frame.labels["name"], frame.column("value")[index], strict=True):
+            if name == EVALUATED_REWARD:
+                self.curves[name].add(step, self.travel, float(value))
+            elif name == "train/epoch" and value > 0:
+                self.steps_an_epoch = step / float(value)
             is_loss = name.startswith("eval/") and name.endswith("loss") and "aux" not in name
             if is_loss and self._evaluated in ("", name) and math.isfinite(value):
                 self._evaluated = name

@@ -1,15 +1,18 @@
 """The run's trend, where it will end, and what might do better."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
 from trl_lens.diagnosis.advice import advice_for
+from trl_lens.diagnosis.changes import tied_shares
 from trl_lens.diagnosis.course import Course, course_of, line_through, metric_of
 from trl_lens.diagnosis.finding import Finding, NotCheckedError
 from trl_lens.diagnosis.forecast import extrapolate
 from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.memorising import drop_at_an_epoch
 from trl_lens.schema.frames import Floats, Frame
 from trl_lens.schema.tables import FORECAST, SCHEDULE, STEPS
 
@@ -17,6 +20,11 @@ from trl_lens.schema.tables import FORECAST, SCHEDULE, STEPS
 _FURTHEST = 10
 # Swings of this share of the level, which neighbouring steps share or mirror, are not batch noise.
 _SWING, _LIKENESS = 0.1, 0.6
+_WITHOUT_SIGNAL = {
+    *("rl-no-signal", "completions-truncated", "entropy-collapse", "clip-saturation"),
+    *("no-supervision", "dpo-stuck", "schedule-idle"),
+}
+_RECENT = 10
 _CONVERGED_GAIN, _LOST_GROUND = 0.05, -0.25
 
 
@@ -50,7 +58,10 @@ def outlook_of(history: History, findings: Mapping[str, Finding]) -> Outlook:
         ):
             return replace(outlook, trend="diverging", abstained="The run is not finite.")
         course = course_of(history)
-        outlook = replace(outlook, trend=_trend(course, crawling="lr-too-low" in findings))
+        trend = _trend(course, crawling="lr-too-low" in findings)
+        if trend in ("improving", "converged") and (doubt := _doubt(history, findings, trend)):
+            return replace(outlook, trend="plateau", abstained=doubt)
+        outlook = replace(outlook, trend=trend)
         return _with_forecast(outlook, course, history)
     except NotCheckedError as reason:
         return replace(outlook, abstained=str(reason))
@@ -72,6 +83,18 @@ def _trend(course: Course, *, crawling: bool) -> str:
     if crawling or (course.gain < _CONVERGED_GAIN and not whole.is_flat):
         return "improving"
     return "converged" if course.gain > _CONVERGED_GAIN else "plateau"
+
+
+def _doubt(history: History, findings: Mapping[str, Finding], trend: str) -> str:
+    """Why the curve does not mean that the model has learnt, if it does not."""
+    if drop := drop_at_an_epoch(history):
+        return f"{drop} That is memorising."
+    if "reward-hacking" in findings:
+        return "The reward is being exploited, so it does not measure the task."
+    is_starved = not _WITHOUT_SIGNAL.isdisjoint(findings)
+    with suppress(NotCheckedError):
+        is_starved |= np.median(tied_shares(history)[1][-_RECENT:]) == 1
+    return "The run has stopped getting a signal." if trend == "converged" and is_starved else ""
 
 
 def _with_forecast(outlook: Outlook, course: Course, history: History) -> Outlook:

@@ -9,6 +9,7 @@ from trl_lens.anatomy.hooks import Hooks
 from trl_lens.measurements.measurement import MAXIMUM, Context, Measurement, Reading
 from trl_lens.numerics.fingerprints import fingerprints, of_pairs
 from trl_lens.numerics.reductions import Rows
+from trl_lens.numerics.repetition import repetition
 from trl_lens.schema.frames import MISSING, Floats, Frame, is_missing
 from trl_lens.schema.tables import ROWS
 from trl_lens.training.documents import Documents, Tokens
@@ -49,9 +50,11 @@ class TrainingRows(Measurement):
     def _describe(self, calls: Sequence[ModelCall], arrays: list[Mapping[str, Floats]]) -> Rows:
         parts = []
         for call, own in zip(calls, arrays, strict=True):
-            columns = self._columns(Documents(own, self._data), call.rows)
+            columns = self._columns(documents := Documents(own, self._data), call.rows)
             if self._data.paired and len(columns["length"]) % 2 == 0:
-                columns = _paired(columns, own, self._data.beta)
+                columns = _paired(columns, documents, self._data.beta)
+            elif "desirable" in own and (rewards := _rewards(own, self._data.beta)) is not None:
+                columns["margin"] = rewards * (2 * own["desirable"] - 1)
             absent = np.full(len(columns["length"]), MISSING)
             parts.append(np.stack([columns.get(name, absent) for name in ROWS.columns], axis=1))
         values = np.concatenate([np.empty((0, len(ROWS.columns))), *parts])
@@ -93,7 +96,9 @@ class TrainingRows(Measurement):
             # A long prompt would hide an answer that repeats itself.
             if self._data.is_causal and 0 < supervised.ids.size < 0.9 * inputs.ids.size:
                 texts.append(supervised)
-            found["repetition"] = np.max([_repetition(text) for text in texts], axis=0)
+            found["repetition"] = np.max(
+                [repetition(text.ids, text.lengths) for text in texts], axis=0
+            )
         return {name: np.asarray(column, np.float64) for name, column in found.items()}
 
     def _rarity(self, text: Tokens) -> Floats:
@@ -122,15 +127,6 @@ class TrainingRows(Measurement):
             yield step.gap("rows.row", _NO_INDICES)
 
 
-def _repetition(text: Tokens) -> Floats:
-    ids, owners, count = text.ids, text.owners, len(text.lengths)
-    within = owners[2:] == owners[:-2]
-    runs = ((ids[:-2] * 1_000_003 + ids[1:-1]) * 1_000_003 + ids[2:]) % (1 << 40)
-    distinct = np.bincount(np.unique(((owners[2:] << 40) + runs)[within]) >> 40, minlength=count)
-    every = np.maximum(text.lengths - 2, 0)
-    return np.asarray((every - distinct) / np.maximum(every, 1))
-
-
 def _ordinals(groups: np.typing.NDArray[np.integer]) -> Floats:
     """Each entry's place among its equal neighbours."""
     places = np.arange(len(groups))
@@ -138,17 +134,27 @@ def _ordinals(groups: np.typing.NDArray[np.integer]) -> Floats:
     return np.asarray(places - firsts, np.float64)
 
 
-def _paired(sides: Columns, arrays: Mapping[str, Floats], beta: float | None) -> Columns:
+def _paired(sides: Columns, documents: Documents, beta: float | None) -> Columns:
     """A row for each pair. Its loss is the logistic loss of its margin."""
     halves = {name: column.reshape(2, -1) for name, column in sides.items()}
-    pairs = {name: np.max(both, axis=0) for name, both in halves.items() if name != "loss"}
-    pairs |= {name: halves[name].sum(axis=0) for name in ("tokens", "padding") if name in halves}
+    pairs = {n: np.max(both, axis=0) for n, both in halves.items() if n not in ("loss", "padding")}
+    pairs["tokens"] = halves["tokens"].sum(axis=0)
     pairs["length"], pairs["rejected_length"] = halves["length"]
     pairs["fingerprint"] = of_pairs(*halves["fingerprint"])
-    scores = arrays.get("scores")
-    if beta is not None and "reference" in arrays and "loss" in sides:
-        scores = beta * (arrays["reference"] - arrays["losses"].sum(axis=1))
-    if scores is not None:
-        pairs["margin"] = np.subtract(*scores.reshape(2, -1), dtype=np.float64)
+    chosen, rejected = np.where(documents.real, documents.ids, -1).reshape(
+        2, len(pairs["length"]), -1
+    )
+    pairs["shared"] = np.sum(
+        np.logical_and.accumulate(chosen == rejected, axis=1) & (chosen >= 0), 1
+    )
+    if (rewards := _rewards(documents.arrays, beta)) is not None:
+        pairs["margin"] = np.subtract(*rewards.reshape(2, -1), dtype=np.float64)
         pairs["loss"] = np.logaddexp(0, -pairs["margin"])
     return pairs
+
+
+def _rewards(arrays: Mapping[str, Floats], beta: float | None) -> Floats | None:
+    """A reward model's, or a policy's implicit ones."""
+    if beta is None or not arrays.keys() >= {"reference", "losses"}:
+        return arrays.get("scores")
+    return np.asarray(beta * (arrays["reference"] - arrays["losses"].sum(axis=1)))

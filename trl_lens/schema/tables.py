@@ -25,6 +25,9 @@ POLICY = Table(
     reward=NUMBER,
     update_ratio=NUMBER,
     tied_share=NUMBER,
+    length=NUMBER,
+    truncated_share=NUMBER,
+    sampler_gap=NUMBER,
 )
 SUPERVISION = Table(
     "supervision", end_tokens=COUNT, supervised_end_tokens=COUNT, pairs=COUNT, identical_pairs=COUNT
@@ -45,6 +48,40 @@ ROWS = Table(
     label=COUNT,
     margin=NUMBER,
     rejected_length=COUNT,
+    shared=COUNT,
+    reward=NUMBER,
+    reward_std=NUMBER,
+)
+
+# Steps that generate.
+REWARDS = Table(
+    "rewards",
+    reward=TEXT,
+    mean=NUMBER,
+    std=NUMBER,
+    share=NUMBER,
+    length_correlation=NUMBER,
+    others_correlation=NUMBER,
+    group_std=NUMBER,
+    weight=NUMBER,
+)
+GENERATIONS = Table(
+    "generations",
+    tied_share=NUMBER,
+    distinct_share=NUMBER,
+    repetition=NUMBER,
+    finishing_correlation=NUMBER,
+)
+COMPLETIONS = Table(
+    "completions",
+    row=COUNT,
+    reward=NUMBER,
+    advantage=NUMBER,
+    tokens=COUNT,
+    truncated=FLAG,
+    kind=TEXT,
+    prompt=TEXT,
+    text=TEXT,
 )
 
 # The first steps.

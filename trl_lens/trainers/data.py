@@ -42,7 +42,7 @@ def data_of(trainer: Trainer, in_use: Callable[[], InUse]) -> DataSetup:
         called=[] if generates(trainer) else called,
         in_use=in_use,
         paired=has_pairs(trainer),
-        beta=getattr(trainer, "beta", None) if has_pairs(trainer) else None,
+        beta=getattr(trainer, "beta", None) if hasattr(trainer, "precompute_ref_logps") else None,
         max_length=None if is_chunked else getattr(arguments, "max_length", None),
         masks_prompts=next((name for name, on in masks.items() if getattr(on, name, None)), ""),
         pixel_range=_pixel_range(getattr(processor, "image_processor", processor)),
@@ -56,6 +56,7 @@ def has_pairs(trainer: Trainer) -> bool:
 
 
 def generates(trainer: Trainer) -> bool:
+    """Such a trainer trains on other batches than its loader gives it."""
     return hasattr(trainer, "_buffered_inputs")
 
 

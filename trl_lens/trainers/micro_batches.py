@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
+from trl_lens.trainers.data import generates
 from trl_lens.trainers.policies import LatestRollout, PolicyFigures, is_policy_trainer
 from trl_lens.trainers.replay import bookkeeping_aside, replay
+from trl_lens.trainers.rollouts import RolloutWatch
 from trl_lens.training.batches import copied, tensors_of
 from trl_lens.training.data import InUse
 from trl_lens.training.step import Batch, MicroBatch, Objective
@@ -46,6 +48,7 @@ class MicroBatches:
         )
         self._may_shrink = probe_batch is None
         self._policy = PolicyFigures(trainer)
+        self.rollouts = RolloutWatch(trainer)
         self._first: Mapping[str, Any] | None = None
         self.calls: list[Call] = []
         self.rows: Sequence[int] = ()
@@ -53,7 +56,7 @@ class MicroBatches:
         self._inputs: Mapping[str, Any] = {}
 
     def begin_step(self) -> None:
-        self._first, self.calls = None, []
+        self._first, self.calls, self.rollouts.seen = None, [], []
         self._policy.begin_step()
 
     def before_call(self, inputs: Mapping[str, Any]) -> None:
@@ -80,12 +83,12 @@ class MicroBatches:
                 partial(self._as_trained, call, calls, losses),
                 trainer.state.epoch,
                 partial(self._text, call.inputs),
-                call.rows,
+                () if generates(trainer) else call.rows,
             )
             for call in calls
         ]
         own = partial(replay, trainer, first)
-        return Batch(micro_batches, own, self._probe, policy, preferences)
+        return Batch(micro_batches, own, self._probe, policy, preferences, self.rollouts.seen)
 
     def _probe(self, share: float = 1) -> AbstractContextManager[Objective]:
         batch = self._rollout.latest() if self._rollout else self._probe_batch

@@ -23,6 +23,9 @@ _FIGURES = {
     "entropy": "entropy",
     "reward": "reward",
     "frac_reward_zero_std": "tied_share",
+    "completions/mean_length": "length",
+    "completions/clipped_ratio": "truncated_share",
+    "sampling/sampling_logp_difference/mean": "sampler_gap",
 }
 
 

@@ -10,8 +10,6 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
-from trl_lens.trainers.data import generates
-
 
 class RowIndices:
     """A loader asks for indices in the main process, and delivers their batches in that order.
@@ -24,8 +22,7 @@ class RowIndices:
         is_in_order = getattr(arguments, "dataloader_in_order", True)
         is_dispatched = trainer.accelerator.dispatch_batches and arguments.world_size > 1
         is_known = has_length(dataset) and is_in_order and not is_dispatched
-        # A trainer that generates trains on other batches than its loader gives it.
-        self._size = len(dataset) if is_known and not generates(trainer) else None
+        self._size = len(dataset) if is_known else None
         is_packed = isinstance(dataset, datasets.Dataset) and "seq_lengths" in dataset.column_names
         self._packs = dataset.select_columns("seq_lengths").with_format(None) if is_packed else None
         self._epoch: object = None

@@ -64,7 +64,7 @@ def _readings(record: Mapping[str, Any], sides: int) -> Iterator[list[list[Any]]
             yield [[*prompt, fields[side]] for side in ("chosen", "rejected")]
         return
     if prompt and "completion" in fields:
-        yield [[*prompt, fields["completion"]]]
+        yield from ([[*prompt, fields["completion"]]], [prompt])
         return
     yield from ([[value]] for value in fields.values() if value)
     if len(texts := [value for value in fields.values() if isinstance(value, str)]) == 2:
@@ -88,7 +88,8 @@ def _tokenised(parts: list[Any], tokenizer: Any) -> Iterator[Ids]:
             yield joined
             return
         with suppress(jinja2.TemplateError, ValueError, TypeError, KeyError, IndexError):
-            text = tokenizer.apply_chat_template(joined, tokenize=False)
+            asks = joined[-1]["role"] != "assistant"
+            text = tokenizer.apply_chat_template(joined, tokenize=False, add_generation_prompt=asks)
             yield from (tokenizer.encode(text, add_special_tokens=add) for add in (False, True))
     elif all(isinstance(part, str) for part in parts):
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]

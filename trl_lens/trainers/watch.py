@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import Trainer
 
 from trl_lens.trainers.micro_batches import Call, MicroBatches
+from trl_lens.trainers.rollouts import GENERATE, SCORE
 from trl_lens.trainers.row_indices import RowIndices
 from trl_lens.training.patches import patched
 from trl_lens.training.zero import engine_in
@@ -40,6 +41,10 @@ class TrainerWatch:
         self._wrap(trainer.callback_handler, "on_train_end", self._ending_first)
         self._indices = RowIndices(trainer)
         self._wrap(trainer, "get_batch_samples", self._indices.fetch)
+        self._wrap(trainer, SCORE, batches.rollouts.score)
+        self._wrap(
+            trainer, GENERATE, functools.partial(batches.rollouts.generate, lambda: batches.rows)
+        )
         self._wrap(trainer, "training_step", self._training_step)
         self._wrap(trainer, "compute_loss", self._compute_loss)
         # The Trainer's own method for subclasses that clip their own way, and Accelerate's

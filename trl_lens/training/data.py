@@ -53,7 +53,7 @@ class DataSetup:
     paired: bool = False
     """Whether a batch is the chosen rows followed by the rejected ones."""
     beta: float | None = None
-    """DPO's."""
+    """DPO's or KTO's."""
     max_length: int | None = None
     """At which examples are truncated."""
     masks_prompts: str = ""

@@ -30,7 +30,8 @@ class ModelCall:
     rows: Sequence[int]
     tensors: dict[str, Tensor]
     """Each has an entry for each line of the batch: `ids`, `mask`, `positions`, `checksums` of
-    images or audio, `targets`, `losses`, and for pairs the `scores` or the `reference`'s losses."""
+    images or audio, `targets`, `losses`, and for preferences the `scores`, or the `reference`'s
+    losses and whether it is `desirable`."""
 
     @property
     def model_got_labels(self) -> bool:
@@ -74,16 +75,15 @@ class CallWatch:
                 if "losses" in tensors:
                     self._calls[-1].tensors["reference"] = tensors["losses"].sum(dim=1)
                 return
-            if self._data.paired:
-                tensors |= _of_pairs(output, batch, len(first))
+            if self._data.paired or self._data.beta is not None:
+                tensors |= _of_preferences(output, batch, len(first))
         self._calls.append(ModelCall(module, inputs, batch, rows, tensors))
 
     def _awaits_reference(self, inputs: Keywords) -> bool:
-        """DPO gives its reference the same tensors, just after the policy."""
+        """DPO and KTO give their reference the same tensors, just after the policy."""
         if self._data.beta is None or not self._calls:
             return False
-        ids, policys = inputs.get("input_ids"), self._calls[-1].inputs.get("input_ids")
-        return ids is not None and ids.shape == getattr(policys, "shape", None)
+        return inputs.get("input_ids") is self._calls[-1].inputs.get("input_ids", ())
 
     def _labels_in_place_of(self, inputs: Keywords, batch: Mapping[str, Any]) -> Keywords:
         """A loss outside the model may shift its labels in its own way. The inputs are certain."""
@@ -110,7 +110,10 @@ def _inputs_of(inputs: Keywords) -> dict[str, Tensor]:
     return {"ids": ids} | {name: each for name, each in found.items() if each.shape == ids.shape}
 
 
-def _of_pairs(output: Any, batch: Mapping[str, Any], lines: int) -> dict[str, Tensor]:
+def _of_preferences(output: Any, batch: Mapping[str, Any], lines: int) -> dict[str, Tensor]:
+    if "label" in batch:
+        known = {"reference": -batch["ref_logps"]} if "ref_logps" in batch else {}
+        return known | {"desirable": torch.as_tensor(batch["label"])}
     if "ref_chosen_logps" in batch:
         return {"reference": -torch.cat([batch["ref_chosen_logps"], batch["ref_rejected_logps"]])}
     logits = output.get("logits") if isinstance(output, Mapping) else None

@@ -12,6 +12,7 @@ from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import NOT_MEASURED
 from trl_lens.training.model_calls import ModelCall
 from trl_lens.training.random_state import RandomState
+from trl_lens.training.rollouts import Rollout
 
 Loss = Callable[[], Tensor]
 """Computes a loss on a fixed batch, at whatever weights the model has."""
@@ -82,6 +83,8 @@ class Batch:
     """Figures for the `policy` table, by column."""
     preferences: Mapping[str, float] = field(default_factory=dict)
     """Figures for the `preferences` table, by column."""
+    rollouts: Sequence[Rollout] = ()
+    """Those that were generated in this step."""
 
 
 @dataclass(frozen=True)

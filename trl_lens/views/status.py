@@ -19,6 +19,13 @@ _PAGE_OF_RULE = {
         "data": (
             *("special-tokens", "eos-unsupervised", "labels-misaligned", "wrong-tokens-supervised"),
             *("attention-leak", "input-ignored", "degenerate-inputs", "data-order", "outlier-rows"),
+            "preference-shortcut",
+        ),
+        "rewards": (
+            "reward-hacking",
+            "reward-imbalance",
+            "completions-truncated",
+            "sampler-mismatch",
         ),
         "updates": ("updates-rounded-away", "not-in-optimizer", "untrained-weights"),
         "heads": ("anomalous-head",),
@@ -30,6 +37,7 @@ _PAGE_OF_RULE = {
             "kl-runaway",
             "rl-no-signal",
             "dpo-stuck",
+            "clip-saturation",
             "reference-mismatch",
             "dpo-likelihood-falling",
         ),

@@ -14,6 +14,7 @@ _LOOK_BACK = 6
 # Real text has a hard batch now and then. Below both factors, of the norm and of the loss, a spike
 # is only a remark.
 _GRAVE_NORM, _GRAVE_LOSS = 15.0, 1.3
+_READ_ROWS = "Read its rows with trl-lens rows PATH --data FILE."
 
 
 def judge(history: History) -> Finding | None:
@@ -43,8 +44,9 @@ def judge(history: History) -> Finding | None:
             f"Its norm was {norm:.3g}, against about {usual:.3g}."
             + which_rows(history, step)
             + which_batch(incident),
-            "Read those rows with trl-lens rows PATH --data FILE. Keep max_grad_norm on, and if "
-            f"spikes recur on sound data, lower {history.rate_setting} or adam_beta2.",
+            (_READ_ROWS if len(history.uses) else "Read that step's batch.")
+            + " Keep max_grad_norm on, and if spikes recur on sound data, lower "
+            f"{history.rate_setting} or adam_beta2.",
             origin_of_rise(history, step, step),
         )
     return None

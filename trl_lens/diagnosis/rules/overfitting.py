@@ -1,9 +1,12 @@
-"""An evaluation loss that rises while the training loss falls."""
+"""An evaluation loss that rises while the training loss falls, or pairs that are memorised."""
+
+from contextlib import nullcontext, suppress
 
 import numpy as np
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import EVALUATIONS, History
+from trl_lens.diagnosis.memorising import drop_at_an_epoch
 from trl_lens.schema.tables import EVENTS, POLICY
 
 # Each of the last two evaluations must be this far above the best, so that one cannot decide it.
@@ -14,6 +17,20 @@ _SHARE_OF_GAIN = 0.02
 
 
 def judge(history: History) -> Finding | None:
+    drop = drop_at_an_epoch(history)
+    with suppress(NotCheckedError) if drop else nullcontext():
+        if found := _in_the_evaluation(history):
+            return found
+    return drop and Finding(
+        Severity.INFO,
+        drop.step,
+        "The model is memorising its pairs. The lower loss says nothing of new ones.",
+        f"{drop}{best_so_far(history)}",
+        "Judge the run by its evaluation loss. One epoch is usual for preferences.",
+    )
+
+
+def _in_the_evaluation(history: History) -> Finding | None:
     steps, losses = history.series(EVALUATIONS, "loss")
     if history.has(POLICY):
         raise NotCheckedError("A policy's evaluation loss is about 0 by construction.")

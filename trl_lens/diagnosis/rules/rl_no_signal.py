@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from trl_lens.diagnosis.changes import tied_shares
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.stretches import onset
@@ -16,20 +17,53 @@ _CHANCE = 1e-4
 _ALL = 0.99
 # Where completions are masked for their length, the odd one still ends in time.
 _MOSTLY, _RECENT_STEPS = 8, 10
+# The share of tied groups, less its standard error. Half is common where rewards are 0 or 1.
+_MOST, _FAR_MOST = 0.5, 0.7
+_LEAST_RECORDS, _RECORDS = 10, 20
+_ONE_SIDED = 0.8
+
+_TOO_HARD = (
+    "The prompts are too hard.",
+    "Check the reward function on a right answer. Then give partial credit, raise num_generations "
+    "or temperature, or use prompts that the model sometimes solves.",
+)
+_NEVER_GIVEN = ("The prompts are too hard, or the reward is never given.", _TOO_HARD[1])
+_TOO_EASY = (
+    "The prompts are too easy.",
+    "Use harder prompts, or stop here. trl-lens rows lists those that are always solved.",
+)
+_CONSTANT = (
+    "The prompts are too easy, or the reward is a constant.",
+    "Check that the reward depends on the completion. If it does, use harder prompts.",
+)
+_BOTH = (
+    "Some prompts are too easy and some too hard, or the reward depends on the prompt alone.",
+    "Check that the reward depends on the completion. Then drop the prompts that trl-lens rows "
+    "lists as always tied, or raise num_generations or temperature.",
+)
 
 
 def judge(history: History) -> Finding | None:
-    ties = history.series(POLICY, "tied_share")
-    if since := _lasting(history, ties.steps, ties.values >= _ALL):
-        _, rewards = history.series(POLICY, "reward")
+    steps, ties = tied_shares(history)
+    recent = ties[-_RECORDS:]
+    usual = (
+        recent.mean() - recent.std() / np.sqrt(len(recent)) if len(ties) >= _LEAST_RECORDS else 0
+    )
+    if (since := _lasting(history, steps, ties >= _ALL)) or usual >= _MOST:
+        rewards, (cause, fix) = history.series(POLICY, "reward").values, _cause(history)
+        if since:
+            message = "Each prompt's completions all get the same reward, so every advantage is 0."
+            share = f"has been 1 for {history.step - since + 1} steps"
+        else:
+            message = "Most prompts' completions all get the same reward, and teach nothing."
+            share = f"averaged {recent.mean():.2f} over the last {len(recent)} records"
         return Finding(
-            Severity.WARNING,
-            since,
-            "Each prompt's completions all get the same reward, so every advantage is 0.",
-            f"frac_reward_zero_std has been 1 for {history.step - since + 1} steps, at a mean "
-            f"reward of {rewards[-1]:.3g}.",
-            "Check that the reward depends on the completion. Then raise num_generations or "
-            "temperature, give partial credit, or use prompts that the model sometimes solves.",
+            Severity.WARNING if since or usual >= _FAR_MOST else Severity.INFO,
+            since or int(steps[-len(recent)]),
+            f"{message} {cause}".strip(),
+            f"frac_reward_zero_std {share}, at a mean reward of "
+            f"{rewards[-len(recent) :].mean():.3g}.",
+            fix,
         )
     if not history.has(MACHINE):
         return None
@@ -45,6 +79,23 @@ def judge(history: History) -> Finding | None:
             "Raise max_completion_length, or set mask_truncated_completions=False.",
         )
     return None
+
+
+def _cause(history: History) -> tuple[str, str]:
+    """From whether the rewards that tie lie below the others, or above."""
+    if len(uses := history.uses):
+        rewards, is_tied = uses["reward"], uses["reward_std"] == 0
+    else:
+        frame = history.recent(POLICY)
+        rewards, ties = frame.column("reward")[:, 0], frame.column("tied_share")[:, 0]
+        is_tied = ties >= np.nanmax(ties)
+    tied, others = (rewards[chosen & np.isfinite(rewards)] for chosen in (is_tied, ~is_tied))
+    if others.size:
+        above = np.mean(tied > others.mean())
+        return _TOO_EASY if above > _ONE_SIDED else _TOO_HARD if above < 1 - _ONE_SIDED else _BOTH
+    if tied.size and tied.min() == tied.max():
+        return _NEVER_GIVEN if tied[0] <= 0 else _CONSTANT
+    return _BOTH
 
 
 def _lasting(history: History, steps: NDArray[np.int64], blank: NDArray[np.bool_]) -> int | None:

@@ -1,11 +1,21 @@
 """Every chart, and the page that it is on. The tab, the report and W&B all draw from this list."""
 
-from trl_lens.views.charts import compare, data, gradients, inside, objectives, progress, sweep
+from trl_lens.views.charts import (
+    compare,
+    data,
+    gradients,
+    inside,
+    objectives,
+    progress,
+    rewards,
+    sweep,
+)
 from trl_lens.views.charts.plots import with_plots
 
 _DECLARED_PAGES = [
     progress.OVERVIEW_PAGE,
     data.DATA_PAGE,
+    rewards.REWARDS_PAGE,
     progress.SURFACE_PAGE,
     gradients.GRADIENTS_PAGE,
     gradients.UPDATES_PAGE,

@@ -6,8 +6,8 @@ from itertools import groupby
 
 import numpy as np
 
-from trl_lens.diagnosis.suspects import Examples, Suspect, spikes_in, suspects_among
-from trl_lens.diagnosis.uses import Uses
+from trl_lens.diagnosis.suspects import Suspect, spikes_in, suspects_among
+from trl_lens.diagnosis.uses import Examples, Uses
 from trl_lens.schema import tables
 from trl_lens.views import figures
 from trl_lens.views.drawings.lines import Series, line_figure
@@ -20,12 +20,12 @@ _MOST_LISTED, _MOST_SUSPECTS, _MOST_POINTS, _BARS = 64, 20, 4000, 40
 _MOST_RANKED = 1000
 
 
-def _uses(run: RunView) -> Uses:
+def uses_of(run: RunView) -> Uses:
     return Uses(run.frames(tables.ROWS))
 
 
 def _suspects(run: RunView) -> list[Suspect]:
-    return suspects_among(run.once(_uses), spikes_in(run.recording), _MOST_RANKED)
+    return suspects_among(run.once(uses_of), spikes_in(run.recording), _MOST_RANKED)
 
 
 def _cells(*texts: object) -> list[list[Span]]:
@@ -75,7 +75,7 @@ class StepRows:
     follows = Follows.CURSOR
 
     def draw(self, scene: Scene) -> Sheet | None:
-        uses, step = scene.run.once(_uses), scene.moment(self.table)
+        uses, step = scene.run.once(uses_of), scene.moment(self.table)
         own = np.flatnonzero(uses.steps == step)
         reasons = {uses.identities[s.use]: s.reason for s in scene.run.once(_suspects)}
         listed = own[np.argsort(-uses["loss"][own], kind="stable")][:_MOST_LISTED]
@@ -98,7 +98,7 @@ class SuspectRows:
     follows = Follows.NOTHING
 
     def draw(self, scene: Scene) -> Sheet | None:
-        uses, suspects = scene.run.once(_uses), scene.run.once(_suspects)
+        uses, suspects = scene.run.once(uses_of), scene.run.once(_suspects)
         if not len(uses):
             return None
         if not suspects:
@@ -116,13 +116,14 @@ class Shares:
     follows = Follows.STEPS
 
     def draw(self, scene: Scene) -> Figure | None:
-        uses, (first, last, stride) = scene.run.once(_uses), scene.window()
+        uses, (first, last, stride) = scene.run.once(uses_of), scene.window()
         steps, of_use = np.unique(uses.steps, return_inverse=True)
         real = uses["length"] + np.nan_to_num(uses["rejected_length"])
         parts = {
             "truncated rows": (uses["truncated"], np.ones(len(uses))),
             "padding": (uses["padding"], uses["padding"] + real),
-            "supervised tokens": (uses["tokens"], real),
+            # A prompt's `tokens` are those that were generated for it.
+            "supervised tokens": (np.where(np.isnan(uses["reward"]), uses["tokens"], np.nan), real),
         }
         series = []
         for name, (part, whole) in parts.items():
@@ -141,7 +142,7 @@ class Lengths:
     follows = Follows.NOTHING
 
     def draw(self, scene: Scene) -> Figure | None:
-        uses = scene.run.once(_uses)
+        uses = scene.run.once(uses_of)
         if not len(uses):
             return None
         lengths = np.fmax(uses["length"], uses["rejected_length"])
@@ -168,7 +169,7 @@ class DataMap:
     follows = Follows.NOTHING
 
     def draw(self, scene: Scene) -> Figure | None:
-        uses = scene.run.once(_uses)
+        uses = scene.run.once(uses_of)
         examples = Examples(uses)
         means = examples.mean(uses["loss"])
         spreads = np.sqrt(np.maximum(examples.mean(uses["loss"] ** 2) - means**2, 0))
@@ -205,6 +206,6 @@ def if_rows(run: RunView) -> list[str]:
 
 
 def if_repeated(run: RunView) -> list[str]:
-    uses = run.once(_uses)
+    uses = run.once(uses_of)
     known = uses.identities[np.isfinite(uses["loss"])]
     return [""] if len(np.unique(known)) < len(known) else []

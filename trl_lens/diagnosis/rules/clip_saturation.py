@@ -1,0 +1,25 @@
+"""So many tokens are clipped that the update is lost."""
+
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.schema.tables import POLICY
+
+# The first step on a rollout clips nothing, so several are averaged.
+_LEAST_RECORDS, _RECORDS = 4, 12
+# Healthy runs clip up to a few per cent.
+_MANY, _TOO_MANY = 0.1, 0.2
+
+
+def judge(history: History) -> Finding | None:
+    steps, shares = (values[-_RECORDS:] for values in history.series(POLICY, "clipped_share"))
+    if len(steps) < _LEAST_RECORDS:
+        raise NotCheckedError(f"It needs {_LEAST_RECORDS} records of the clip ratio.")
+    if not shares.mean() >= _MANY:
+        return None
+    return Finding(
+        Severity.WARNING if shares.mean() >= _TOO_MANY else Severity.INFO,
+        int(steps[(shares >= _MANY).argmax()]),
+        "So many tokens are clipped that much of each update is lost.",
+        f"clip_ratio averaged {shares.mean():.0%} over the last {len(steps)} records.",
+        "Lower num_iterations, steps_per_generation or learning_rate, or raise epsilon.",
+    )

@@ -1,0 +1,58 @@
+"""Completions of which most hit the length limit, unless the task rewards them there."""
+
+import numpy as np
+
+from trl_lens.diagnosis.changes import tied_shares
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.stretches import onset
+from trl_lens.schema.tables import GENERATIONS, POLICY
+
+_LEAST_RECORDS, _RECORDS = 3, 10
+_MOST, _RISE = 0.6, 0.3
+# Of the reward with finishing in time, within groups.
+_FINISHING_PAYS, _FINISHING_DOES_NOT = 0.4, 0.1
+# A limit of a few dozen tokens is a choice. So is one that no completion ever stays within.
+_SHORT, _ALL = 64, 0.98
+
+
+def judge(history: History) -> Finding | None:
+    steps, shares = history.series(POLICY, "truncated_share")
+    if len(steps) < _LEAST_RECORDS:
+        raise NotCheckedError(f"It needs {_LEAST_RECORDS} records of the truncated completions.")
+    if not (now := shares[-_RECORDS:].mean()) >= _MOST or not (harm := _harm(history, now)):
+        return None
+    length = history.series(POLICY, "length").values[-_RECORDS:].mean()
+    return Finding(
+        Severity.WARNING,
+        onset(steps, np.maximum.accumulate(shares) >= _MOST),
+        "Most completions are cut off at the length limit.",
+        f"{now:.0%} were in the last {len(shares[-_RECORDS:])} records, at a mean length of "
+        f"{length:.0f} tokens. {harm}",
+        "Raise max_completion_length, and check that the model's end token is the tokenizer's "
+        "eos_token. If the completions grew, look for a reward that pays for length.",
+    )
+
+
+def _harm(history: History, now: float) -> str:
+    """The sign that they are not meant to fill the limit, if there is one."""
+    finishing = np.nan
+    if history.has(GENERATIONS):
+        known = history.recent(GENERATIONS).column("finishing_correlation")
+        finishing = np.nanmean(known) if np.isfinite(known).sum() >= _LEAST_RECORDS else np.nan
+    if finishing > _FINISHING_PAYS:
+        return "Those that end in time get higher rewards."
+    if now >= _ALL and _gets_nothing(history):
+        return "They get no reward, so their groups tie."
+    if finishing < _FINISHING_DOES_NOT:
+        return ""
+    start = history.series(POLICY, "truncated_share", opening=True).values[:_LEAST_RECORDS].mean()
+    if now - start > _RISE:
+        return f"At the start, {start:.0%} were."
+    is_long = history.series(POLICY, "length").values[-1] > _SHORT
+    return "Their ends, where an answer usually is, are lost." if is_long and now < _ALL else ""
+
+
+def _gets_nothing(history: History) -> bool:
+    rewards, (_, ties) = history.series(POLICY, "reward").values, tied_shares(history)
+    return bool(np.median(rewards[-_RECORDS:]) <= 0 and np.median(ties[-_RECORDS:]) == 1)

@@ -1,0 +1,45 @@
+"""Pairs that length alone tells apart, and a margin that follows it."""
+
+import numpy as np
+
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+
+_LEAST_PAIRS, _RECENT_PAIRS = 64, 256
+_NEARLY_ALL = 0.9
+# One side's answer is usually this many times as long as the other's.
+_CLEARLY_LONGER = 1.5
+_FOLLOWS, _RIGHT = 0.6, 0.8
+
+
+def judge(history: History) -> Finding | None:
+    uses = history.uses
+    pairs = np.flatnonzero(np.isfinite(uses["margin"] + uses["rejected_length"]))
+    if len(pairs) < _LEAST_PAIRS:
+        raise NotCheckedError(f"It needs {_LEAST_PAIRS} recorded pairs.")
+    chosen, rejected = (
+        uses[side][pairs] - uses["shared"][pairs] for side in ("length", "rejected_length")
+    )
+    direction = np.sign(np.median(chosen - rejected))
+    by_length = np.mean(np.sign(chosen - rejected) == direction)
+    ratio = np.median(np.maximum(chosen, rejected) / np.maximum(np.minimum(chosen, rejected), 1))
+    if not direction or by_length < _NEARLY_ALL or ratio < _CLEARLY_LONGER:
+        return None
+    recent = slice(-min(len(pairs) // 2, _RECENT_PAIRS), None)
+    margins, excess = uses["margin"][pairs][recent], (direction * (chosen - rejected))[recent]
+    # The margins grow from step to step, whatever the lengths.
+    drift = np.polyval(np.polyfit(np.arange(len(margins)), margins, 1), np.arange(len(margins)))
+    correlation = np.corrcoef(margins - drift, excess)[0, 1]
+    if np.mean(margins > 0) < _RIGHT or not correlation > _FOLLOWS:
+        return None
+    longer = "longer" if direction > 0 else "shorter"
+    return Finding(
+        Severity.WARNING,
+        int(uses.steps[pairs[0]]),
+        f"The model is learning to prefer {longer} answers, since that alone tells the pairs "
+        "apart.",
+        f"The chosen answer is the {longer} one in {by_length:.0%} of {len(pairs):,} pairs, and "
+        f"the margin's correlation with the difference in length is {correlation:.2f}.",
+        "Add pairs of equal length, or ones in which the other side is longer. In DPO, ld_alpha "
+        "discounts the tokens by which one side is longer.",
+    )

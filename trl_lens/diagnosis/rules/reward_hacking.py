@@ -1,0 +1,110 @@
+"""A reward that rises through length, repetition or one function, while another does not."""
+
+import numpy as np
+
+from trl_lens.diagnosis.changes import Change, change_of
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import EVALUATED_REWARD, History
+from trl_lens.schema.tables import REWARDS
+
+_LONGER, _MORE_REPETITION = 1.5, 0.3
+# A function's correlation with length. The second is enough once most completions are cut off.
+_FOLLOWS_LENGTH, _LEANS_ON_LENGTH, _MOSTLY_TRUNCATED = 0.8, 0.4, 0.5
+# Of the whole reward's gain: what the leading function has, and what counts as none.
+_LEADING, _LITTLE = 0.8, 0.1
+_LEAST_EVALUATIONS = 3
+
+
+def judge(history: History) -> Finding | None:
+    if (total := change_of(history.curves["reward"])) is None:
+        raise NotCheckedError("It needs more records of the reward.")
+    if not total.rose:
+        return None
+    functions = _by_function(history)
+    leader = max(functions, key=lambda name: functions[name].gain, default="")
+    others = {name: change for name, change in functions.items() if name != leader}
+    is_led = bool(others) and functions[leader].gain > _LEADING * total.gain
+    means, cure = _means(history, leader)
+    evaluation = change_of(history.curves[EVALUATED_REWARD], _LEAST_EVALUATIONS)
+    # A format is often learnt before the task, so a function that only waits needs a cause. And a
+    # penalty on length is meant to fall where longer answers are better.
+    behind = [
+        name
+        for name, change in others.items()
+        if (change.fell or (means and _varies(history, name)))
+        and (means or not _with_length(history, name) < -_LEANS_ON_LENGTH)
+    ]
+    if is_led and behind:
+        worst = min(behind, key=lambda name: others[name].gain)
+        rest = f"{worst} went {others[worst]}"
+    elif evaluation and evaluation.gain < _LITTLE * total.gain:
+        rest = f"the evaluation's reward went {evaluation}"
+    else:
+        return None
+    source = leader if is_led or len(functions) == 1 else "the reward"
+    return Finding(
+        Severity.WARNING,
+        _onset(history, total),
+        f"The policy {'is' if means else 'may be'} exploiting {source}.",
+        f"The reward went {total}{f', nearly all through {leader}' * is_led}, while {rest}. "
+        f"{means}".strip(),
+        cure.format(source) + " Read some completions: keep_text=True records them.",
+    )
+
+
+def _by_function(history: History) -> dict[str, Change]:
+    """As they count in the whole reward. A plain log does not say their weights."""
+    if not history.has(REWARDS):
+        return {}
+    latest, found = history.recent(REWARDS, 1), {}
+    weights = np.nan_to_num(latest.column("weight")[0], nan=1).tolist()
+    for name, weight in zip(latest.labels["reward"], weights, strict=True):
+        if weight and (own := change_of(history.curves[f"reward of {name}"])):
+            found[name] = Change(weight * own.before, weight * own.after, abs(weight) * own.error)
+    return found
+
+
+def _varies(history: History, name: str) -> bool:
+    """One that was always at its best has nothing left to gain."""
+    frame = history.recent(REWARDS)
+    means = frame.column("mean")[:, frame.labels["reward"].index(name)]
+    return bool(np.nanmedian(means) < np.nanmax(means) or np.nanmax(means) <= 0)
+
+
+def _means(history: History, leader: str) -> tuple[str, str]:
+    """How the reward is gained, if that shows, and what to do about it."""
+    length, truncated, repetition = (
+        change_of(history.curves[name]) for name in ("length", "truncated_share", "repetition")
+    )
+    if length and length.rose and length.after > _LONGER * length.before:
+        is_cut = truncated is not None and truncated.after > _MOSTLY_TRUNCATED
+        if _with_length(history, leader) > (_LEANS_ON_LENGTH if is_cut else _FOLLOWS_LENGTH):
+            cut = f", and {truncated.after:.0%} are cut off" if truncated and is_cut else ""
+            return (
+                f"The completions grew {length} tokens{cut}.",
+                "Stop {} paying for length: cap it, or lower its weight in reward_weights.",
+            )
+    if repetition and repetition.rose and repetition.gain > _MORE_REPETITION:
+        return (
+            f"The share of repetition in the completions went {repetition}.",
+            "Make {} count each thing once, or lower its weight in reward_weights.",
+        )
+    return "", "Check what {} pays for, and lower its weight in reward_weights."
+
+
+def _with_length(history: History, name: str) -> float:
+    """A function's correlation with length within groups, or in a plain log from step to step."""
+    if name and "length_correlation" in (frame := history.recent(REWARDS)).values:
+        own = frame.column("length_correlation")[:, frame.labels["reward"].index(name)]
+        return float(np.nanmean(own)) if np.isfinite(own).any() else 0
+    curves = history.curves[f"reward of {name}" if name else "reward"], history.curves["length"]
+    rewards, lengths = (np.diff(curve.points().values) for curve in curves)
+    if len(rewards) != len(lengths) or not (rewards.std() and lengths.std()):
+        return 0
+    return float(np.corrcoef(rewards, lengths)[0, 1])
+
+
+def _onset(history: History, total: Change) -> int:
+    points = history.curves["reward"].points()
+    below = np.flatnonzero(points.values <= total.before + _LITTLE * total.gain)
+    return round(float(points.steps[below[-1]]))

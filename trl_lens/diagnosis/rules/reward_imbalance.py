@@ -1,0 +1,72 @@
+"""One reward function that decides nearly all of the advantages, or one that never varies."""
+
+import numpy as np
+
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
+from trl_lens.diagnosis.history import History
+from trl_lens.schema.frames import Floats, Frame
+from trl_lens.schema.tables import REWARDS
+
+_LEAST_RECORDS = 10
+# A function that is mostly at its best still corrects the odd lapse. A longer wait tells it from
+# one that never varies.
+_RECORDS_WITHOUT_A_LAPSE = 20
+_MOST, _NEARLY_ALL = 0.8, 0.95
+# A function has something to teach if it varies in this share of the steps.
+_OFTEN = 0.7
+
+
+def judge(history: History) -> Finding | None:
+    frame = history.recent(REWARDS)
+    if frame.rows < 2:
+        return None
+    if len(frame.steps) < _LEAST_RECORDS:
+        raise NotCheckedError(f"It needs {_LEAST_RECORDS} records of each reward function.")
+    names, weights = frame.labels["reward"], np.nan_to_num(frame.column("weight")[-1], nan=1)
+    is_plain = "share" not in frame.values
+    spreads = frame.column("std" if is_plain else "group_std")
+    if not np.isfinite(spreads).any():  # An older log has the means alone.
+        spreads = np.abs(np.diff(frame.column("mean"), axis=0))
+    counts = (weights != 0) & np.isfinite(spreads).any(axis=0)
+    varies = (spreads > 0).mean(axis=0)
+    shares = _shares(frame, spreads, is_plain)
+    leader = int(np.argmax(shares))
+    swamped = np.flatnonzero(counts & (varies >= _OFTEN) & (np.arange(frame.rows) != leader))
+    if shares[leader] >= _NEARLY_ALL and swamped.size:
+        other, typical = swamped[0], np.nanmean(spreads, axis=0) * np.abs(weights)
+        return Finding(
+            Severity.WARNING,
+            int(frame.steps[0]),
+            f"{names[leader]} decides nearly all of the advantages, so {names[other]} teaches "
+            "next to nothing.",
+            f"Over {len(frame.steps)} records its share of their variance was "
+            f"{shares[leader]:.1%}. Its standard deviation is {typical[leader]:.2g}, against "
+            f"{typical[other]:.2g}.",
+            f"Divide the weight of {names[leader]} by about "
+            f"{typical[leader] / typical[other]:.0f} in "
+            'reward_weights, or set multi_objective_aggregation="normalize_then_sum".',
+        )
+    constant = np.flatnonzero(counts & (varies == 0))
+    is_whole_run = frame.steps[0] == history.opening(REWARDS).steps[0]
+    if not (constant.size and varies.any() and is_whole_run):
+        return None
+    means, sizes = frame.column("mean")[:, constant[0]], np.abs(frame.column("mean") * weights)
+    # A small bonus that every completion earns is a condition that the model meets already.
+    is_small = np.nansum(sizes[:, constant[0]]) < _MOST * np.nansum(sizes)
+    is_met = is_small and np.nanmin(means) > 0 and np.isclose(np.nanmin(means), np.nanmax(means))
+    is_sure = len(frame.steps) >= _RECORDS_WITHOUT_A_LAPSE and not is_met
+    return Finding(
+        Severity.WARNING if is_sure else Severity.INFO,
+        int(frame.steps[0]),
+        f"{names[constant[0]]} never varies within a group, so it teaches nothing.",
+        f"In all of {len(frame.steps)} records it gave a prompt's completions equal rewards, at a "
+        f"mean of {np.nanmean(means):.3g}.",
+        "Check that it reads the completion in the form that the trainer passes, and give partial "
+        "credit. If the model meets it already, it can go.",
+    )
+
+
+def _shares(frame: Frame, spreads: Floats, is_plain: bool) -> Floats:
+    """A plain log has each function's spread over the batch alone, which stands in."""
+    each = np.nansum(np.square(spreads) if is_plain else frame.column("share"), axis=0)
+    return np.asarray(each / each.sum() if each.sum() else each)

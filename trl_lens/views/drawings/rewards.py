@@ -1,0 +1,94 @@
+"""What a policy writes, and what it is paid for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trl_lens.diagnosis.uses import Examples
+from trl_lens.schema import tables
+from trl_lens.views import figures
+from trl_lens.views.drawings.data import uses_of
+from trl_lens.views.scene import Scene
+from trl_lens.views.wire import Figure, Follows, Meta, Sheet, Span
+
+_MOST_POINTS, _BARS = 1500, 20
+
+
+@dataclass(frozen=True)
+class LengthAgainstReward:
+    table = tables.COMPLETIONS
+    follows = Follows.NOTHING
+
+    def draw(self, scene: Scene) -> Figure | None:
+        if not (frames := scene.run.frames(self.table)):
+            return None
+        steps = np.concatenate([np.repeat(frame.steps, frame.rows) for frame in frames])
+        tokens, rewards = (
+            np.concatenate([frame.column(name).ravel() for frame in frames])
+            for name in ("tokens", "reward")
+        )
+        data = []
+        thirds = np.array_split(figures.spaced(len(steps), _MOST_POINTS), 3)
+        for index, own in enumerate(filter(len, thirds)):
+            points = {"x": figures.numbers(tokens[own]), "y": figures.numbers(rewards[own], 4)}
+            data.append(
+                {"type": "scatter", "mode": "markers", **points, "meta": Meta(role="fixed")}
+                | {"name": f"steps {steps[own[0]]:,} to {steps[own[-1]]:,}"}
+                | {"marker": {"color": figures.colour(index), "size": 6, "opacity": 0.6}}
+                | {"hovertemplate": "%{x} tokens<br>reward %{y}<extra>%{fullData.name}</extra>"}
+            )
+        axes = figures.axis("completion length (tokens)"), figures.axis("reward")
+        return Figure(data, figures.layout(*axes, legend=True))
+
+
+@dataclass(frozen=True)
+class PromptsBySuccess:
+    table = tables.ROWS
+    follows = Follows.NOTHING
+
+    def draw(self, scene: Scene) -> Figure | None:
+        examples = Examples(uses := scene.run.once(uses_of))
+        rewards = examples.mean(uses["reward"])
+        if not (known := np.isfinite(rewards)).any():
+            return None
+        is_tied = examples.total((uses["reward_std"] > 0).astype(float)) == 0
+        edges, data = np.histogram_bin_edges(rewards[known], _BARS), []
+        for index, (name, chosen) in enumerate(
+            {"teaches": ~is_tied, "always tied": is_tied}.items()
+        ):
+            counts, _ = np.histogram(rewards[known & chosen], edges)
+            bars = {"x": figures.numbers(edges[:-1]), "y": counts.tolist(), "offset": 0}
+            data.append(
+                {"type": "bar", "name": name, "width": float(edges[1] - edges[0]), **bars}
+                | {"marker": {"color": figures.colour(index)}, "meta": Meta(role="fixed")}
+                | {"hovertemplate": f"from %{{x:.3~g}}<br>%{{y}} prompts<extra>{name}</extra>"}
+            )
+        axes = figures.axis("a prompt's mean reward"), figures.axis("prompts")
+        return Figure(data, figures.layout(*axes, legend=True) | {"barmode": "stack"})
+
+
+@dataclass(frozen=True)
+class EarlyAndLate:
+    table = tables.COMPLETIONS
+    follows = Follows.CURSOR
+
+    def draw(self, scene: Scene) -> Sheet | None:
+        steps = scene.run.step_near(self.table, 0), scene.moment(self.table)
+        if steps[0] is None or steps[1] is None:
+            return None
+        early, late = (scene.run.columns(self.table, step or 0) for step in steps)
+        if not any(late["text"]):
+            scene.notes.append("Their text is recorded only with keep_text=True.")
+        lines = [
+            [[Span(str(kind))], _described(early, row), _described(late, row)]
+            for row, kind in reversed(list(enumerate(late["kind"])))
+        ]
+        return Sheet(["", *(f"Step {step:,}" for step in steps)], lines)
+
+
+def _described(columns: dict[str, Any], row: int) -> list[Span]:
+    reward, tokens, prompt, text = (columns[n][row] for n in ("reward", "tokens", "prompt", "text"))
+    spans = [Span(f"Reward {figures.brief(reward)}, {tokens:.0f} tokens\n")]
+    spans += [Span(str(prompt), "prompt"), Span(str(text), "completion")] * bool(prompt or text)
+    return spans + [Span("cut off here", "truncated")] * bool(columns["truncated"][row])
