@@ -54,6 +54,7 @@ def assert_is_that_text(row, model, ids, labels):
     ],
     ids=lambda arguments: next(iter(arguments), "shuffled"),
 )
+@pytest.mark.filterwarnings("ignore:`label_smoothing_factor` is deprecated")
 def test_each_use_names_its_row_and_has_its_own_loss(arguments, tmp_path):
     trainer, run = recorded("sft", tmp_path, max_steps=-1, num_train_epochs=2, **arguments)
     rows = run.table("rows")

@@ -14,11 +14,12 @@ from trl_lens.diagnosis.catalogue import RULES
 
 pytestmark = pytest.mark.in_full("audit")
 
-# These wait for a probe, an evaluation or a trend.
+# These rules and faults wait for a probe, an evaluation, a trend or enough examples.
 SLOW_TO_SHOW = {
     *("lr-too-low", "plateau", "saddle", "overfitting", "objective-conflict", "memory-growth"),
     *("entropy-collapse", "kl-runaway", "dpo-likelihood-falling", "activation-growth", "stalled"),
     *("outlier-rows", "reward-hacking", "reward-imbalance", "clip-saturation"),
+    *("preference-shortcut", "prompts_are_too_hard"),
 }
 ONE_OF_EACH_RULE = {fault.rule: fault for fault in reversed(FAULTS.values())}
 
@@ -47,7 +48,7 @@ def test_a_fault_gives_one_finding_at_its_place(fault, tmp_path):
     if fault.place:
         assert f"{finding.module}.".startswith(f"{site.name}.")
     assert finding.head == (2 if fault.place == "head" else None)
-    if fault.rule not in SLOW_TO_SHOW:
+    if SLOW_TO_SHOW.isdisjoint((fault.rule, fault.name)):
         # A head or a branch is seen at the next sampled step.
         assert fault.onset <= finding.step <= fault.onset + 2
         in_time = reviewed(tmp_path, until=5 if fault.onset == 1 else fault.onset + 10)
@@ -80,4 +81,5 @@ def healthy_twin(tmp_path_factory):
 def test_its_healthy_twin_is_checked_and_gives_none(fault, healthy_twin):
     diagnosis = healthy_twin(fault)
     assert alarms(diagnosis) == []
-    assert fault.rule not in diagnosis.not_checked
+    # A trainer that generates by itself has no sampler to compare.
+    assert (fault.rule in diagnosis.not_checked) == (fault.rule == "sampler-mismatch")

@@ -1,7 +1,7 @@
 """Reads the examples that the commands take as `--data`."""
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -74,7 +74,8 @@ def _dataset(datasets: Any, path: Path) -> Any:
     loader, options = _LOADERS[path.suffix.lower()]
     options = options | {"data_files": glob.escape(str(path)), "split": "train", "streaming": True}
     if loader == "csv":  # Or an answer such as 007 would become a number.
-        names = next(iter(datasets.load_dataset(loader, chunksize=1, **options)), {})
+        first_rows = datasets.load_dataset(loader, chunksize=1, **options)
+        names: Iterable[str] = next(iter(first_rows), {})
         options["features"] = datasets.Features(dict.fromkeys(names, datasets.Value("string")))
     return datasets.load_dataset(loader, **options)
 

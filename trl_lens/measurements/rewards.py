@@ -87,7 +87,7 @@ def _figures_of(rollout: Rollout, arrays: Mapping[str, Floats]) -> Floats:
         "text": fingerprints(tokens, lengths),
         "repetition": repetition(tokens, lengths),
     }
-    return np.column_stack([*(figures[name] for name in _SENT), arrays["rewards"]])  # type: ignore[list-item]
+    return np.column_stack([*(figures[name] for name in _SENT), arrays["rewards"]])
 
 
 def _by_function(

@@ -7,7 +7,7 @@ from tqdm.auto import tqdm
 from trl_lens.diagnosis import prose
 from trl_lens.diagnosis.audit import AUDIT_RULES
 from trl_lens.diagnosis.doctor import Diagnosis
-from trl_lens.diagnosis.finding import Finding
+from trl_lens.diagnosis.finding import Finding, Severity
 
 
 def announce(finding: Finding) -> None:
@@ -15,10 +15,11 @@ def announce(finding: Finding) -> None:
 
 
 def tell_audit(diagnosis: Diagnosis) -> None:
-    """A run with a finding has been told already."""
+    """A run with a fault has been told already. Another rule's remark is no fault."""
     checked = [what for rule, what in AUDIT_RULES.items() if rule not in diagnosis.not_checked]
+    is_told = any(f.rule in AUDIT_RULES or f.severity != Severity.INFO for f in diagnosis.findings)
     # Any run has a learning rate, so that alone is no audit.
-    if len(checked) > 1 and not diagnosis.findings:
+    if len(checked) > 1 and not is_told:
         _say(f"The audit found no fault in the set-up. It checked: {', '.join(checked)}.")
 
 

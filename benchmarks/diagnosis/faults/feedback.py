@@ -65,9 +65,11 @@ _SUSTAINED = {"lr_scheduler_type": "constant", "per_device_train_batch_size": 16
 @fault("entropy-collapse", kind="grpo", steps=50, rate=5e-4, arguments=_SUSTAINED)
 def policy_collapses(site: Site) -> None:
     def one_word(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        return [-float(sum(ids)) / len(ids) for ids in completion_ids]
+        return [1000 - sum(ids) / len(ids) for ids in completion_ids]
 
     site.run.parts["reward_funcs"] = one_word
+    # The end token has a low id, so ending early would pay, which is a second fault.
+    site.run.arguments["generation_kwargs"] = {"min_new_tokens": 5}
     site.run.rate = 2e-2
 
 

@@ -39,7 +39,8 @@ def _harm(history: History, now: float) -> str:
     finishing = np.nan
     if history.has(GENERATIONS):
         known = history.recent(GENERATIONS).column("finishing_correlation")
-        finishing = np.nanmean(known) if np.isfinite(known).sum() >= _LEAST_RECORDS else np.nan
+        if np.isfinite(known).sum() >= _LEAST_RECORDS:
+            finishing = float(np.nanmean(known))
     if finishing > _FINISHING_PAYS:
         return "Those that end in time get higher rewards."
     if now >= _ALL and _gets_nothing(history):

@@ -23,7 +23,7 @@ def judge(history: History) -> Finding | None:
             Severity.WARNING,
             ignored.step,
             f"The model's output does not depend on {ignored.detail}.",
-            "In a replay, changing it left the output exactly as it was.",
+            "In a replay, changing it moved the output by exactly 0.",
             _FIXES.get(ignored.detail, _FIX_FOR_MEDIA),
         )
     if dropped.holds(1, least=3):
