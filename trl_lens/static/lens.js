@@ -2393,13 +2393,23 @@ td.prose {
   font-size: 12px;
   white-space: pre-wrap;
 }
+.listing td {
+  vertical-align: top;
+  white-space: pre-line;
+}
+.token[data-role="prompt"],
+.token[data-role="completion"] {
+  display: inline;
+  overflow-wrap: anywhere;
+}
 p > .token {
   margin-right: 8px;
 }
 .token.special {
   font-weight: 700;
 }
-.token[data-role="supervised"] {
+.token[data-role="supervised"],
+.token[data-role="completion"] {
   background: color-mix(in srgb, var(--info) 24%, transparent);
   color: var(--text);
 }
