@@ -80,7 +80,7 @@ def event_bytes(folder: Path) -> tuple[float, float]:
 
 
 def transfers_by_step(folder: Path, steps: int) -> dict[int, Counter[str]]:
-    """The `waits` and the `bytes` of the lens's calls, in the steps without a probe."""
+    """The `waits` and the `bytes` of the lens's calls, in the steps without a probe or the audit."""
     by_step: dict[int, Counter[str]] = {}
     counts: Counter[str] = Counter()
     with mock.patch.dict(os.environ, TRL_LENS_TIME_BUDGET="0"):
@@ -90,7 +90,7 @@ def transfers_by_step(folder: Path, steps: int) -> dict[int, Counter[str]]:
             if step == steps:
                 break
     probed = trl_lens.read(folder)["."].table("rate_probe")["step"].tolist()
-    return {step: each for step, each in by_step.items() if step not in probed}
+    return {step: each for step, each in by_step.items() if step not in (1, *probed)}
 
 
 def _counted(work: Callable[[], None]) -> Counter[str]:

@@ -76,8 +76,9 @@ def test_no_credential_reaches_the_events_or_the_report(tmp_path, monkeypatch):
     (archive,) = re.findall(
         rb'id="archive"[^>]*>([^<]*)', (tmp_path / "run/report.html").read_bytes()
     )
-    (events,) = (tmp_path / "run/trl_lens").iterdir()
-    for stored in (events.read_bytes(), gzip.decompress(base64.b64decode(archive))):
+    files = [path.read_bytes() for path in tmp_path.glob("run/trl_lens/**/*") if path.is_file()]
+    assert len(files) > 1  # The events, and the tokenizer.
+    for stored in (*files, gzip.decompress(base64.b64decode(archive))):
         assert SECRET.encode() not in stored
     settings = only_run(tmp_path / "run").table("settings").set_index("name")["value"]
     assert "float32" in settings["model_init_kwargs"]

@@ -49,8 +49,9 @@ def test_a_trainers_step_waits_once_more_than_it_did(kind, family, tmp_path):
         )
         return counted(trainer.train)["waits"]
 
-    # The one more at the end fetches the last update.
-    assert waits(4, lens=True) - waits(4, lens=False) == 4 + 1
+    # The audit of the first step, and the last update's fetch, are in both runs.
+    short, long = (waits(steps, lens=True) - waits(steps, lens=False) for steps in (2, 4))
+    assert long - short == 2
 
 
 def operations_added(blocks, folder):

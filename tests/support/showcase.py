@@ -14,7 +14,10 @@ SPIKE_STEP, SPIKE_BLOCK = 137, 2
 MARKUP = '<img src=x onerror="window.hacked=1"><b>=1+1'
 USUAL_PAGES = [page for page in PAGES if not page.optional]
 USUAL_CHARTS = {
-    chart.name: chart for page in USUAL_PAGES for chart in page.charts if chart is not STEP_ROWS
+    chart.name: chart
+    for page in USUAL_PAGES
+    for chart in page.charts
+    if chart.name != STEP_ROWS.name
 }
 
 

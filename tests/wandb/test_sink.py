@@ -11,14 +11,13 @@ import wandb
 from playwright.sync_api import sync_playwright
 
 from benchmarks.stage import chromium
-from tests.support.showcase import MARKUP, STEPS, write_showcase
+from tests.support.showcase import MARKUP, STEPS, USUAL_CHARTS, write_showcase
 from tests.support.tab import pixels
 from tests.support.wandb_log import read_wandb
 from trl_lens.extras import MissingExtraError
 from trl_lens.runs.run import read_recordings
 from trl_lens.schema import tables
 from trl_lens.sinks.wandb import WandbSink
-from trl_lens.views.charts import CHARTS
 
 # W&B draws with a plotly.js of its own, which may be years older than the dashboard's.
 OLD_PLOTLY = Path(__file__).parents[2] / "frontend/node_modules/plotly.js-dist-min/plotly.min.js"
@@ -60,7 +59,7 @@ def test_every_chart_of_a_run_is_a_bounded_panel_in_one_row(log):
     assert log.axes["lens/*"] == "train/global_step"
     expected = {
         f"lens/{name}_vision" if name == "gradients/tower" else f"lens/{name}"
-        for name in CHARTS
+        for name in USUAL_CHARTS
         if not name.startswith(("compare/", "scalars/", "sweep/"))
     }
     expected |= {"lens/surface/3d_random", "lens/residuals/write_ratio_map_mlp"}
