@@ -80,7 +80,7 @@ def event_bytes(folder: Path) -> tuple[float, float]:
 
 
 def transfers_by_step(folder: Path, steps: int) -> dict[int, Counter[str]]:
-    """The `waits` and the `bytes` of the lens's calls, in the steps without a probe or the audit."""
+    """The `waits` and the `bytes` of the lens's calls, in steps without a probe or the audit."""
     by_step: dict[int, Counter[str]] = {}
     counts: Counter[str] = Counter()
     with mock.patch.dict(os.environ, TRL_LENS_TIME_BUDGET="0"):
