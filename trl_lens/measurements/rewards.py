@@ -97,7 +97,7 @@ def _by_function(
     parts = advantages.contributions(rewards, weights, rollout.normalised)
     known = np.isfinite(flat[0]).sum(axis=0)
     columns = {
-        "mean": np.where(known, np.nansum(flat[0], axis=0) / np.maximum(known, 1), MISSING),
+        "mean": advantages.mean(flat).ravel(),
         "std": np.where(known, advantages.spread(flat).ravel(), MISSING),
         "share": advantages.shares(parts),
         "length_correlation": advantages.correlations(
@@ -127,11 +127,10 @@ def _generations(step: int, own: Mapping[str, Floats]) -> Frame:
 
 def _prompts(step: int, own: Mapping[str, Floats]) -> Frame:
     rewards, rows = own["reward"], own["row"][:, 0]
-    scored = np.isfinite(rewards).sum(axis=1)
     narrow = {
         "tokens": own["tokens"].sum(axis=1),
         "length": own["prompt_length"][:, 0],
-        "reward": np.where(scored, np.nansum(rewards, axis=1) / np.maximum(scored, 1), MISSING),
+        "reward": advantages.mean(rewards).ravel(),
         "reward_std": advantages.spread(rewards).ravel(),
     }
     columns = {name: column.astype(np.float32) for name, column in narrow.items()}

@@ -10,6 +10,12 @@ _EPSILON = 1e-4
 _ROUNDING = 1e-6
 
 
+def mean(values: Floats) -> Floats:
+    """Of the known values within each group, with the axis of the completions kept."""
+    known = np.isfinite(values).sum(axis=1, keepdims=True)
+    return np.where(known, np.nansum(values, axis=1, keepdims=True) / np.maximum(known, 1), MISSING)
+
+
 def centred(values: Floats) -> Floats:
     """(groups, completions, ...), less each group's mean. No value counts as the mean."""
     known = np.isfinite(values)
