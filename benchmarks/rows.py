@@ -26,7 +26,7 @@ import trl
 from trl_lens import TrainingMonitor
 from trl_lens.diagnosis.suspects import spikes_in, suspects_among
 from trl_lens.diagnosis.uses import Examples, Uses
-from trl_lens.runs.run import read_recordings
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.schema.tables import ROWS
 from trl_lens.trainers.recipes import CHECKPOINTING
 

@@ -39,7 +39,8 @@ def _type(hint: Any) -> str:
     if origin in (types.UnionType, typing.Union):
         return " | ".join(map(_type, arguments))
     if origin is list:
-        return f"{_type(arguments[0])}[]"
+        item = _type(arguments[0])
+        return f"({item})[]" if "|" in item else f"{item}[]"
     if origin is dict:
         return f"Record<string, {_type(arguments[1])}>"
     return "unknown" if hint is Any else _PLAIN.get(hint) or hint.__name__

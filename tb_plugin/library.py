@@ -24,6 +24,7 @@ _SECONDS_BETWEEN_READS = 0.5
 # Listing a large bucket is slow. Reading takes at most this share of the time.
 _SHARE_SPENT_READING = 0.2
 _LONGEST_PAUSE_SECONDS = 30.0
+_SECONDS_FOR_DIAGNOSIS = 0.3
 
 _NAMED_FOLDER = re.compile(r"(?P<name>[^/:]+):(?!//|\\)(?P<path>.+)")
 
@@ -51,7 +52,7 @@ class Library:
         self._found: dict[str, dict[str, Recording]] = {}
         self._homes: dict[str, str] = {}
         """The folder under which each run was found."""
-        self._dashboard = Dashboard()
+        self._dashboard = Dashboard(seconds=_SECONDS_FOR_DIAGNOSIS)
         self._notes: list[str] = []
         self._lock = threading.Lock()
         self._next_read = self._progress = 0.0
@@ -71,9 +72,13 @@ class Library:
                 self._next_read = began + pause
             return dashboard.index(self._notes)
 
-    def send(self, name: str, order: Order) -> None:
+    def send(self, name: str, order: Order, run_id: str | None = None) -> None:
+        """With a `run_id`, it is refused if another run has taken the name."""
         with self.opened() as dashboard:
+            self._read()
             run = dashboard.run(name)
+            if run_id not in (None, run.recording.starts[0].run_id):
+                raise inbox.NotListeningError(f"Another run now has the name {name!r}.")
             inbox.send(self._homes[name], run.recording, order)
 
     @contextmanager
@@ -105,8 +110,9 @@ class Library:
         if folder not in self._logdirs:
             self._logdirs[folder] = Logdir(folder)
         logdir = self._logdirs[folder]
-        self._found[folder] = logdir.refresh(partial(setattr, self, "_progress"))
+        runs = logdir.refresh(partial(setattr, self, "_progress"))
+        self._found[folder] = dict(sorted((logdir.plain_runs() | runs).items()))
         if self._found[folder]:
             return logdir.notes
-        lack = "holds no run of trl-lens" if logdir.exists() else "does not exist"
+        lack = "holds no runs" if logdir.exists() else "does not exist"
         return [*logdir.notes, f"{folder} {lack}."]

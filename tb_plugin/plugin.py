@@ -1,4 +1,4 @@
-"""The tab's routes. They are private: only the bundled frontend calls them."""
+"""The tab's routes. The bundled frontend calls them. They and their replies may only grow."""
 
 import logging
 from collections.abc import Callable
@@ -41,6 +41,7 @@ class LensPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         routes = {
             "/index": self._index,
             "/details": self._details,
+            "/cards": self._cards,
             "/panel": self._panel,
             "/control": self._control,
         }
@@ -53,6 +54,10 @@ class LensPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         with self._library.opened() as dashboard:
             return dashboard.details(request.args.get("run", ""))
 
+    def _cards(self, request: Request) -> object:
+        with self._library.opened() as dashboard:
+            return dashboard.cards(request.args.get("view", ""), request.args.getlist("run"))
+
     def _panel(self, request: Request) -> object:
         query = _QUERY.validate_json(request.args.get("query", ""))
         with self._library.opened() as dashboard:
@@ -60,8 +65,8 @@ class LensPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
 
     def _control(self, request: Request) -> object:
         order = order_in(request, allowed=self._allow_control)
-        self._library.send(request.args.get("run", ""), order)
-        return f"Sent '{order}'. The charts mark the step at which the run answers."
+        self._library.send(request.args.get("run", ""), order, request.args.get("id"))
+        return f"Sent '{order}'. The run answers after its next step."
 
 
 @Request.application

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from trl_lens.extras import require
-from trl_lens.runs.run import Run, read
+from trl_lens.reading import Run, read
 from trl_lens.startup._trl_lens_import_hook import install as _install_import_hook
 
 if TYPE_CHECKING:

@@ -11,10 +11,9 @@ import numpy as np
 
 from trl_lens.diagnosis.doctor import Diagnosis
 from trl_lens.diagnosis.finding import Finding, Severity
-from trl_lens.diagnosis.plain_logs import read_plain_logs
 from trl_lens.diagnosis.review import review
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.runs.recording import Recording
-from trl_lens.runs.run import read_recordings
 from trl_lens.schema import tables
 from trl_lens.schema.frames import Floats
 
@@ -76,7 +75,7 @@ class Case:
 
     @property
     def is_named_from_the_plain_log(self) -> bool:
-        (log,) = read_plain_logs(self.folder / "trainer_state.json").values()
+        (log,) = read_recordings(self.folder / "trainer_state.json").values()
         warned = (f.rule for f in review(log).findings if f.severity != Severity.INFO)
         return self.truth["rule"] in warned
 

@@ -1,8 +1,9 @@
 import { render as mount } from "preact";
 import { embeddedSource, unpack } from "./data/embedded";
 import { httpSource } from "./data/http";
+import { followSelection } from "./data/selection";
 import type { Source } from "./data/source";
-import { follow } from "./data/store";
+import { poll } from "./data/store";
 import { followSystemTheme, followTensorBoard } from "./host";
 import { keepInUrl } from "./state";
 import { STYLES } from "./styles";
@@ -17,7 +18,8 @@ export function render(): void {
 function start(source: Source, addressed: Window): void {
   document.head.append(Object.assign(document.createElement("style"), { textContent: STYLES }));
   keepInUrl(addressed);
-  follow(source);
+  poll(source);
+  followSelection(source);
   mount(<App source={source} />, document.body.appendChild(document.createElement("div")));
 }
 

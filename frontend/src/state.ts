@@ -19,19 +19,39 @@ export function choose(choices: Record<string, string>): void {
   update({ choices: { ...state.choices.value, ...choices } });
 }
 
+export const NO_FILTERS = { tower: "", kind: "", name: "", firstBlock: null, lastBlock: null };
+
+/** The chart that the reader was last sent to. It is scrolled into sight and outlined. */
+export const target = signal<{ chart: string } | null>(null);
+
+let writeAddress = (_how: "pushState" | "replaceState"): void => {};
+
+/** A change that the browser's Back button undoes. */
+export function navigate(changes: Partial<State>, chart?: string): void {
+  writeAddress("replaceState");
+  batch(() => {
+    update(changes);
+    target.value = chart ? { chart } : null;
+  });
+  writeAddress("pushState");
+}
+
 export function keepInUrl(page: Window): void {
   // In a sandboxed frame, such as W&B's, the page has no address of its own.
   if (page.location.protocol === "about:") return;
+  const current = () =>
+    Object.fromEntries(Object.entries(state).map(([key, each]) => [key, each.value])) as State;
+  writeAddress = (how) => {
+    const url = new URL(page.location.href);
+    url.hash = toHash(current(), url.hash);
+    if (url.href !== page.location.href) page.history[how](page.history.state, "", url);
+  };
   const read = () => update(fromHash(page.location.hash));
   read();
-  page.addEventListener("hashchange", read);
+  page.addEventListener("popstate", read);
   effect(() => {
-    const current = Object.fromEntries(Object.entries(state).map(([key, s]) => [key, s.value]));
-    const timer = setTimeout(() => {
-      const url = new URL(page.location.href);
-      url.hash = toHash(current as State, url.hash);
-      page.history.replaceState(page.history.state, "", url);
-    }, MILLISECONDS_TO_SETTLE);
+    current();
+    const timer = setTimeout(() => writeAddress("replaceState"), MILLISECONDS_TO_SETTLE);
     return () => clearTimeout(timer);
   });
 }

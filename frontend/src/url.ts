@@ -3,8 +3,12 @@
 export const DEFAULTS = {
   view: "overview",
   run: "",
-  /** The runs that are left out of comparisons. */
+  /** That run's id, which finds it after a newer run in its folder has taken the name. */
+  id: "",
+  /** The runs that are left out of overlays. */
   hidden: [] as string[],
+  /** Where there are too many runs for an overlay, these come before the newest. */
+  ticked: [] as string[],
   search: "",
   first: null as number | null,
   last: null as number | null,
@@ -15,6 +19,8 @@ export const DEFAULTS = {
   kind: "",
   name: "",
   choices: {} as Record<string, string>,
+  /** By chart, as JSON. */
+  cameras: {} as Record<string, string>,
   scale: "auto",
   colours: "Viridis",
   smoothing: null as number | null,

@@ -6,7 +6,7 @@ import pytest
 
 from trl_lens.cli import json_records
 from trl_lens.cli.data_file import read_examples
-from trl_lens.diagnosis.plain_logs import read_plain_logs
+from trl_lens.runs.lookup import read_recordings
 
 EXAMPLES = [
     {"prompt": "Café?\u2028", "completion": "Oui"},
@@ -99,7 +99,7 @@ def test_a_huge_file_is_not_read_whole(start, message, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=message) if message else nullcontext():
         assert read_examples(tmp_path / "data", 1) == [{"text": "a"}]
     with pytest.raises(ValueError, match="does not begin as one"):
-        read_plain_logs(tmp_path / "data")
+        read_recordings(tmp_path / "data")
 
 
 def test_a_spreadsheets_empty_rows_are_no_examples(tmp_path):

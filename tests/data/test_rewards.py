@@ -14,7 +14,7 @@ from tests.support.models import tiny_model, tokenizer
 from tests.support.recording import failures, only_run
 from tests.support.trainers import SUMS, tiny_trainer, vowels
 from trl_lens import TrainingMonitor
-from trl_lens.runs.run import read_recordings
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.views.charts.rewards import REWARDS_PAGE
 from trl_lens.views.dashboard import Dashboard
 

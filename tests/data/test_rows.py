@@ -12,7 +12,7 @@ from tests.support.recording import failures, only_run, reasons, train
 from tests.support.trainers import SUMS, tiny_trainer
 from trl_lens import TrainingMonitor
 from trl_lens.numerics.fingerprints import fingerprints
-from trl_lens.runs.run import read_recordings
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.schema.tables import ROWS
 
 

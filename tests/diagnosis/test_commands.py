@@ -16,7 +16,8 @@ from benchmarks.diagnosis.faults import FAULTS
 from benchmarks.diagnosis.faults.fault import LATER, Site
 from benchmarks.diagnosis.workload import Workload
 from tests.support.diagnosing import reviewed
-from tests.support.models import regression_batch, residual_stack
+from tests.support.models import regression_batch, residual_stack, tiny_model
+from tests.support.trainers import tiny_trainer
 from trl_lens.cli import app
 from trl_lens.diagnosis.catalogue import RULES
 
@@ -155,6 +156,17 @@ def test_compare_says_where_runs_part_and_what_differs(runs):
     assert found["settings"]["weight_decay"] == ["0.0", "1e-30"]
     assert "output_dir" not in found["settings"]
     assert "model.layers.1: from step 18" in command("compare", runs / "well", runs / "sick")
+
+
+def test_compare_has_the_models_configuration_and_not_what_one_side_lacks(runs, tmp_path):
+    for name, width in (("narrow", 32), ("wide", 48)):
+        monitor = trl_lens.TrainingMonitor(save_path=tmp_path / name, enable_3d=False)
+        model = tiny_model("llama", intermediate_size=width)
+        tiny_trainer("trainer", tmp_path, family="llama", model=model, callbacks=[monitor]).train()
+    printed = command("compare", tmp_path / "narrow", tmp_path / "wide")
+    assert printed.endswith("differ:\n  model.intermediate_size: 32 in A, 48 in B\n")
+    plain = json.loads(command("compare", runs / "well", runs / "well/output/runs", "--json"))
+    assert plain["settings"] == {}
 
 
 def test_compare_tells_noise_from_a_parting(runs, tmp_path):

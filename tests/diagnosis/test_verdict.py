@@ -12,10 +12,9 @@ from benchmarks.diagnosis.workload import HELD_OUT_ROWS, Workload
 from tests.support.diagnosing import alarms, doctor_of, noise
 from tests.support.drawing import recorded
 from trl_lens.diagnosis.finding import Finding, Severity
-from trl_lens.diagnosis.plain_logs import read_plain_logs
 from trl_lens.diagnosis.review import recall, review
 from trl_lens.diagnosis.verdict import verdict_of
-from trl_lens.runs.run import read_recordings
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.schema.tables import AUDIT, CURVATURE, STEPS
 
 LEVELS_OFF = 1 + 3 * np.exp(-np.arange(200) / 10) + noise(200)
@@ -26,7 +25,7 @@ def finding(rule, severity):
 
 
 def of_the_log(path):
-    (recording,) = read_plain_logs(path).values()
+    (recording,) = read_recordings(path).values()
     return review(recording)
 
 

@@ -135,3 +135,14 @@ def test_a_range_finds_its_own_scale(scale, wall):
         return (length / scale) ** 2 if length < wall * scale else np.nan
 
     assert ranges.reach_for(change, wanted=1, guess=0.1) == pytest.approx(scale, rel=0.4)
+
+
+def test_a_loss_that_is_never_negative_is_not_interpolated_below_zero():
+    def cross_entropy(x, y):
+        return float(np.logaddexp(0, 12 * (x + y) - 6))
+
+    axis = np.linspace(-1, 1, 25)
+    grid = sample_grid(cross_entropy, axis, axis, cross_entropy(0, 0), most=21)
+    true = np.array(list(map(cross_entropy, grid.x, grid.y)))
+    assert grid.values.min() > 0
+    assert abs(grid.values - true).max() <= grid.error * np.ptp(true)

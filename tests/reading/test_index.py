@@ -20,8 +20,8 @@ from trl_lens.runs import event_file, event_log, files, indexed_segment, series
 from trl_lens.runs.codec import Start
 from trl_lens.runs.grouping import Selection
 from trl_lens.runs.logdir import Logdir
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.runs.recording import Recording
-from trl_lens.runs.run import read_recordings
 from trl_lens.schema import tables
 from trl_lens.schema.frames import MISSING
 from trl_lens.sinks import sink_openers

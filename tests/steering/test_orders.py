@@ -16,7 +16,7 @@ from tests.support.recording import failures, fingerprint, flat_weights, only_ru
 from tests.support.trainers import tiny_trainer
 from trl_lens.cli import app
 from trl_lens.recorder import steering
-from trl_lens.runs.run import read_recordings
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.views.dashboard import Dashboard
 
 SCHEDULERS = {
@@ -154,6 +154,8 @@ def test_a_trainer_saves_and_stops_and_resumes_at_the_scaled_rate(tmp_path):
     resumed.train(resume_from_checkpoint=True)
     run = only_run(folder)
     assert run.table("steps")["lr"].tolist() == pytest.approx([1e-3] * 2 + [1e-4] * 4)
+    logged = run.table("metrics").query("name == 'train/learning_rate'")["value"]
+    assert logged.tolist() == pytest.approx(run.table("steps")["lr"].tolist())
     assert "resume-jump" not in set(run.table("findings")["rule"])
 
     orders = OrdersAt(tmp_path / "whole", {2: "scale-lr 0.1"})

@@ -6,7 +6,7 @@ from werkzeug.test import Client
 from benchmarks.generated_run import GeneratedRun
 from tb_plugin.library import Library
 from tb_plugin.plugin import LensPlugin
-from trl_lens.runs.run import read_recordings
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.steering.inbox import Inbox
 
 GOOD = {
@@ -57,6 +57,7 @@ def test_an_order_from_the_tab_arrives(ask, headers):
         ({"json": {"action": "delete"}}, 400),
         ({"query_string": {"run": "../live"}}, 404),
         ({"query_string": {"run": "deaf"}}, 409),
+        ({"query_string": {"run": "live", "id": "an earlier run in that folder"}}, 409),
     ],
     ids=str,
 )

@@ -5,7 +5,7 @@ import numpy as np
 from tests.support.recording import failures, only_run
 from trl_lens.diagnosis.doctor import Doctor
 from trl_lens.diagnosis.review import review
-from trl_lens.runs.run import read_recordings
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.schema.tables import SCHEDULE, SETTINGS, STEPS
 
 

@@ -147,6 +147,7 @@ def write_showcase(folder, **settings):
             head=3,
             message=MARKUP,
         ),
+        tables.INCIDENTS.at(SPIKE_STEP, kind="spike", outcome="survived", rows="7, 12"),
         tables.FORECAST.at(
             STEPS, metric="loss", trend="improving", final_step=300, value=2.7, low=2.5, high=2.85
         ),

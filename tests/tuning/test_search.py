@@ -17,7 +17,7 @@ from tests.support.drawing import drawn, trace, traces
 from tests.support.processes import calling, finish, wait_until
 from tests.support.recording import failures
 from tests.support.wandb_log import read_wandb
-from trl_lens.runs.run import read_recordings
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.views.dashboard import Dashboard
 
 CONFIG = {"learning_rate": [1e-6, 1e-4], "batch_size": [16, 32, 64], "optimizer": ["adam", "adamw"]}

@@ -10,11 +10,10 @@ import trl_lens
 from benchmarks.generated_run import GeneratedRun
 from tests.support.drawing import cells, dashboard_of, drawn, recorded, trace, traces
 from tests.support.showcase import MARKUP, SPIKE_STEP, USUAL_CHARTS
-from trl_lens.runs.run import read_recordings
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.schema import tables
 from trl_lens.views.charts import CHARTS
 from trl_lens.views.dashboard import Dashboard
-from trl_lens.views.details import parts_of
 
 BLOCKS = [f"model.layers.{depth}" for depth in range(6)]
 
@@ -41,12 +40,13 @@ def test_the_tables_of_measurements_have_charts(showcase):
     assert charted <= filled
 
 
-@pytest.mark.parametrize("name", USUAL_CHARTS)
+@pytest.mark.parametrize("name", sorted(USUAL_CHARTS.keys() - {"gradients/incidents"}))
 def test_a_chart_is_a_labelled_plotly_figure(showcase, name):
     chart, run = CHARTS[name], showcase.runs["run"]
     dashboard = Dashboard({"a": run.recording, "b": run.recording})
-    assert chart.title == "{}" or chart.reading
-    parts = parts_of(chart, run)
+    assert chart.title == "{}" or chart.reading.endswith(".")
+    assert "?" not in chart.title
+    parts = chart.parts_in(run)
     assert parts
     for part in parts:
         figure = drawn(dashboard, name, part=part)["figure"]
@@ -54,6 +54,9 @@ def test_a_chart_is_a_labelled_plotly_figure(showcase, name):
         axes = layout.scene if "scene" in figure["layout"] else layout
         assert axes.xaxis.title.text
         assert axes.yaxis.title.text or figure["data"][0]["colorbar"]["title"]["text"]
+        exported = [trace.pop("meta") | {"of": trace} for trace in figure["data"]]
+        assert any("fields" in meta for meta in exported)
+        assert all(set(m.get("fields", {}).values()) <= set(m["of"]) for m in exported)
         assert "<img" not in json.dumps(figure)
 
 
@@ -79,7 +82,7 @@ def test_a_chart_without_data_says_why(name):
 def test_a_chart_survives_a_query_that_matches_nothing(showcase, name, query):
     recording = showcase.runs["run"].recording
     panel = drawn(Dashboard({"a": recording, "b": recording}), name, **query)
-    assert panel["figure"] or panel["notes"]
+    assert panel["figure"] or panel["sheet"] or panel["notes"]
 
 
 def test_the_gradient_map_holds_each_layers_norm(showcase, table):
@@ -195,4 +198,74 @@ def test_a_huge_model_is_cut_short_and_says_so():
     frames = (tables.GRADIENTS.at(step, parameter=names, grad_norm=1.0) for step in range(1, 301))
     panel = drawn(dashboard_of(*frames, tables.STEPS.at(300, loss=1)), "gradients/map")
     assert len(json.dumps(panel)) < 500_000
-    assert "of 5,000 rows" in panel["notes"][0]
+    assert "320 of 5,000 rows" in panel["notes"][0]
+
+
+def llama_tensors(blocks):
+    inside = [f"self_attn.{n}_proj.lora_{s}.default.weight" for n in "qkvo" for s in "AB"]
+    names = [f"model.layers.{depth}.{name}" for depth in range(blocks) for name in inside]
+    labels = {"parameter": names, "block": [name.partition(".self")[0] for name in names]}
+    return dashboard_of(
+        tables.BLOCKS.at(0, block=list(dict.fromkeys(labels["block"])), depth=range(blocks)),
+        tables.PARAMETERS.at(0, **labels, kind="attention"),
+        tables.GRADIENTS.at(1, **labels, grad_norm=[float("_B" in name) for name in names]),
+        tables.STEPS.at(1, loss=1),
+    )
+
+
+@pytest.mark.parametrize("name", ["q_proj", "lora_B", "layers.3.", "weight"])
+@pytest.mark.parametrize(
+    ("chart", "axis"), [("gradients/map", "yaxis"), ("gradients/flow", "xaxis")]
+)
+def test_filtered_rows_keep_labels_of_their_own(chart, axis, name):
+    labels = drawn(llama_tensors(12), chart, name=name)["figure"]["layout"][axis]["ticktext"]
+    assert len(set(labels)) == len(labels) > 1
+
+
+def test_the_flow_has_every_tensor_and_names_those_without_a_bar():
+    panel = drawn(llama_tensors(55), "gradients/flow", name="lora")
+    assert len(trace(panel)["y"]) == 440
+    assert "The gradient is zero" in panel["notes"][0]
+    assert "and 217 more" in panel["notes"][0]
+
+
+def test_a_layer_leads_to_its_tensors(showcase, table):
+    expected = table("gradients").query("block == @BLOCKS[2]").set_index(["parameter", "step"])
+    for clicked in (BLOCKS[2], f"{BLOCKS[2]}.mlp.up_proj.weight"):
+        panel = drawn(showcase, "gradients/tensors", choices={"block": clicked})
+        assert cells(panel) == by_place(expected["grad_norm"])
+        assert panel["context"]["layer"] == BLOCKS[2]
+
+
+def test_a_branch_has_a_history(showcase, table):
+    panel = drawn(showcase, "residuals/write_ratio_history", choices={"block": BLOCKS[3]})
+    expected = table("residuals").query("block == @BLOCKS[3] and branch == 'mlp'")["write_ratio"]
+    assert trace(panel, name="mlp")["y"] == pytest.approx(expected.tolist(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("filter_", "query"),
+    [
+        ("tower", {"tower": "model"}),
+        ("blocks", {"first_block": 3}),
+        ("kind", {"kind": "mlp"}),
+        ("name", {"name": "layers.3"}),
+    ],
+)
+def test_a_card_names_exactly_the_filters_that_change_it(showcase, filter_, query):
+    recording = showcase.runs["run"].recording
+    dashboard = Dashboard({"a": recording, "b": recording})
+    for card in (card for view in dashboard.details("a").views for card in view.cards):
+        plain, filtered = (drawn(dashboard, card.chart, part=card.part, **q) for q in ({}, query))
+        if (card.chart, card.part, filter_) != ("gradients/tower", "model", "tower"):
+            assert (plain != filtered) == (filter_ in card.filters), card.chart
+
+
+def test_scalars_overlay_the_runs_and_name_those_without_them():
+    logged = {"a": ["x"], "b": ["x", "y"], "c": ["y"]}
+    runs = {n: recorded(tables.METRICS.at(1, name=own, value=2)) for n, own in logged.items()}
+    dashboard = Dashboard(runs)
+    assert [card.part for card in dashboard.cards("scalars", ["a", "b"])] == ["x", "y"]
+    panel = drawn(dashboard, "scalars/each", part="y")
+    assert [line["meta"]["run"] for line in traces(panel)] == ["b", "c"]
+    assert panel["notes"] == ["There are no values for a."]

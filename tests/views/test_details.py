@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -5,8 +6,11 @@ from pathlib import Path
 import pytest
 
 from frontend.wire_types import typescript
-from tests.support.drawing import dashboard_of, drawn, recorded
+from tests.support.drawing import START, dashboard_of, drawn, recorded, traces
+from trl_lens.diagnosis.catalogue import RULES
 from trl_lens.schema import tables
+from trl_lens.views import evidence
+from trl_lens.views.charts import PAGES
 from trl_lens.views.dashboard import Dashboard
 
 
@@ -34,7 +38,7 @@ def test_the_tiles_sum_up_the_run():
         "Step": "30",
         "Loss": "25.5",
         "Trend": "diverging",
-        "Cost of the lens": "2.5%",
+        "Overhead of trl-lens": "2.5%",
     }
 
 
@@ -65,14 +69,62 @@ def test_a_runs_state_is_that_of_its_last_start(kinds, state):
     assert dashboard_of(*events).index().runs[0].state == state
 
 
-def test_only_settings_that_differ_are_listed():
+def test_the_settings_that_differ_are_listed_apart_from_the_rest():
     runs = {
         name: recorded(
             tables.SETTINGS.at(0, name=["lr", "seed", "output_dir"], value=[lr, 1, name])
         )
         for name, lr in (("a", 0.1), ("b", 0.2))
     }
-    assert [run.settings for run in Dashboard(runs).index().runs] == [{"lr": "0.1"}, {"lr": "0.2"}]
+    runs["b"].add(START, [tables.TRIAL_SETTINGS.at(0, name="rank", value=8)])
+    index = Dashboard(runs).index()
+    assert [run.settings for run in index.runs] == [{"lr": "0.1"}, {"lr": "0.2"}]
+    rest = [index.shared_settings[run.shared] for run in index.runs]
+    assert rest == [{"seed": "1"}, {"rank": "8", "seed": "1"}]
+
+
+def test_a_forecast_is_called_one_and_ends_with_the_run():
+    forecast = {"metric": "loss", "trend": "improving", "value": 2, "low": 1, "high": 3}
+    frames = tables.STEPS.at(30, loss=4), tables.FORECAST.at(30, final_step=90, **forecast)
+    details = dashboard_of(*frames).details("run")
+    assert details.tiles[2].label == "Forecast of the loss at step 90"
+    assert details.convergence.message.endswith("forecast to reach 2 at step 90.")
+    ended = dashboard_of(*frames, tables.STEPS.at(90, loss=2.5)).details("run")
+    assert [tile.label for tile in ended.tiles] == ["Step", "Loss", "Trend"]
+    assert (ended.convergence.state, ended.convergence.message) == (
+        "healthy",
+        "The loss is improving.",
+    )
+
+
+def test_a_falling_loss_does_not_make_a_faulty_run_converge_well(showcase):
+    convergence = showcase.details("run").convergence
+    assert (convergence.state, convergence.rule) == ("unclear", "anomalous-head")
+
+
+@pytest.mark.parametrize(
+    ("broken", "place"),
+    [
+        (tables.GRADIENTS.at(5, parameter="w", grad_norm=math.nan), "gradients/map"),
+        (
+            tables.UPDATES.at(5, parameter="w", update_ratio=math.inf, update_norm=math.inf),
+            "updates/ratio",
+        ),
+        (tables.STEPS.at(5, loss=math.nan), "progress/loss"),
+    ],
+)
+def test_a_nans_finding_opens_a_chart_that_shows_it(broken, place):
+    finding = tables.FINDINGS.at(5, rule="non-finite", severity="critical")
+    sound = tables.GRADIENTS.at(4, parameter="w", grad_norm=1), tables.STEPS.at(6, loss=1)
+    dashboard = dashboard_of(sound[0], broken, sound[1], finding)
+    assert dashboard.details("run").findings[0].chart == place
+    assert traces(drawn(dashboard, place), "broken")
+
+
+def test_the_evidence_of_each_rule_is_a_chart_of_its_view():
+    charts = {(page.name, chart.name) for page in PAGES for chart in page.charts}
+    assert set(evidence._RULES) <= charts
+    assert set().union(*evidence._RULES.values()) <= {rule.name for rule in RULES}
 
 
 def test_the_frontends_types_are_those_of_the_messages():

@@ -108,9 +108,18 @@ def test_a_nan_is_marked_and_does_not_hide_the_spike_before_it():
 def test_no_value_is_blank_and_zero_is_zero():
     panel = drawn(dashboard_of(*long_run(3, {1: MISSING, 2: 0})), "gradients/map")
     assert ("b", 1) not in cells(panel)
-    assert cells(panel)["b", 2] < 1e-45
+    assert ("b", 2) not in cells(panel)
+    assert trace(panel, "zero")["z"] == [[None] * 3, [None, 1, None]]
     assert not traces(panel, "broken")
-    assert "Blank cells were not measured." in panel["notes"]
+    assert panel["notes"] == ["Black cells are exactly zero.", "Blank cells were not measured."]
+
+
+@pytest.mark.parametrize(("lowest", "scale"), [(0.1, "log"), (0, "linear")])
+def test_a_line_with_a_zero_is_not_logarithmic(lowest, scale):
+    steps = (STEPS.at(step, grad_norm=norm) for step, norm in enumerate([5, lowest, 3], start=1))
+    assert (
+        drawn(dashboard_of(*steps), "gradients/norm")["figure"]["layout"]["yaxis"]["type"] == scale
+    )
 
 
 def test_asking_for_the_end_gives_the_end_of_the_whole():

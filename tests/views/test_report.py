@@ -12,7 +12,7 @@ from benchmarks.generated_run import GeneratedRun
 from trl_lens.cli import app
 from trl_lens.report.own_run import earlier_starts
 from trl_lens.runs.codec import Start
-from trl_lens.runs.run import read_recordings
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.schema import tables
 from trl_lens.sinks import sink_openers
 from trl_lens.sinks.events import EventSink
@@ -99,7 +99,8 @@ def test_a_report_of_many_runs_draws_those_with_a_problem_and_says_so(tmp_path, 
         run.finish()
     report_sink(tmp_path).publish(5)
     archive = archive_in(tmp_path / "report.html")
-    assert {entry["run"] for entry in archive["entries"]} == {"", "b"}
+    assert {e["run"] for e in archive["entries"] if e["chart"] != "compare/loss"} == {"b"}
+    assert {e["run"] for e in archive["entries"] if e["chart"] == "compare/loss"} == set("abc")
     assert [run["verdict"]["state"] for run in archive["index"]["runs"]][1] == "warning"
     assert len(archive["details"]) == 3
-    assert "all 3 runs, and the charts of 1: b." in archive["index"]["notes"][0]
+    assert "all 3 runs, and all the charts of 1: b." in archive["index"]["notes"][0]

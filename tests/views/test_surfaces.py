@@ -65,3 +65,11 @@ def test_a_flat_or_lost_surface_is_still_drawn(chart, loss):
     panel = drawn(dashboard_of(frame), chart)
     assert "error unknown" in caption(panel)
     assert len(traces(panel, name="NaN or inf")) == np.isnan(loss)
+
+
+def test_a_stored_overshoot_below_zero_is_not_drawn_as_a_loss():
+    grid = {name: column[0] for name, column in next(surface_frames(5, "path")).values.items()}
+    grid["loss"][1] = -0.3
+    panel = drawn(dashboard_of(tables.SURFACE.at(5, plane="path", **grid)), "surface/3d")
+    assert trace(panel, name="loss")["z"][0][1] is None
+    assert "below 0" in panel["notes"][0]

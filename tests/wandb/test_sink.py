@@ -15,7 +15,7 @@ from tests.support.showcase import MARKUP, STEPS, USUAL_CHARTS, write_showcase
 from tests.support.tab import pixels
 from tests.support.wandb_log import read_wandb
 from trl_lens.extras import MissingExtraError
-from trl_lens.runs.run import read_recordings
+from trl_lens.runs.lookup import read_recordings
 from trl_lens.schema import tables
 from trl_lens.sinks.wandb import WandbSink
 from trl_lens.views.dashboard import Dashboard

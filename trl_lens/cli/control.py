@@ -6,6 +6,7 @@ import typer
 from pydantic import ValidationError
 
 from trl_lens.cli.arguments import Folder, RunName, chosen_runs
+from trl_lens.runs.run_state import state_of
 from trl_lens.steering.inbox import send
 from trl_lens.steering.orders import Action, Order
 
@@ -19,17 +20,14 @@ def control(
     run: RunName = None,
 ) -> None:
     """Steer a run that was started with allow_control=True."""
-    from trl_lens.views.run_view import RunView
-    from trl_lens.views.status import state_of
-
     try:
         order = Order(action=action, value=value)
     except ValidationError as error:
         raise ValueError(f"{error.errors()[0]['ctx']['error']}.") from None
     runs = chosen_runs(path, run)
-    live = [name for name, each in runs.items() if state_of(RunView(each)) == "unfinished"]
+    live = [name for name, each in runs.items() if state_of(each).is_live]
     if len(live) > 1:
-        raise ValueError(f"Several runs are unfinished. Choose one with --run: {', '.join(live)}.")
+        raise ValueError(f"Several runs are training. Choose one with --run: {', '.join(live)}.")
     name = next(iter(live or runs))
     send(path, runs[name], order)
-    print(f"Sent '{order}' to the run {name!r}. It answers after a step, in its table of events.")
+    print(f"Sent '{order}' to the run {name!r}. It answers in its events table after a step.")

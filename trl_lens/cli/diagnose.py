@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from trl_lens.cli.arguments import Json, RunName
-from trl_lens.cli.logs import any_runs
+from trl_lens.cli.arguments import Json, RunName, chosen_runs, with_a_loss
 from trl_lens.diagnosis import prose
 from trl_lens.diagnosis.doctor import Diagnosis
 from trl_lens.diagnosis.finding import Severity
@@ -28,10 +27,8 @@ def diagnose(
     ] = False,
 ) -> None:
     """Say what is wrong with each run, where, since when, and what to try."""
-    runs = any_runs(path)
-    if run is not None and run not in runs:
-        raise ValueError(f"There is no run {run!r} in {path}. The runs are: {', '.join(runs)}.")
-    diagnoses = {name: _reviewed(found) for name, found in runs.items() if run in (None, name)}
+    runs = with_a_loss(chosen_runs(path, run), path)
+    diagnoses = {name: _reviewed(found) for name, found in runs.items()}
     if as_json:
         print(json.dumps({name: _as_data(found) for name, found in diagnoses.items()}, indent=2))
     else:

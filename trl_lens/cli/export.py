@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from trl_lens.cli.arguments import Folder, Json, RunName, chosen_runs
-from trl_lens.runs.run import table_named
+from trl_lens.runs.lookup import table_named
 
 
 def export(

@@ -19,7 +19,7 @@ def report(
 
     if output.is_dir():
         raise ValueError(f"--output {output} is a folder, and a file is needed.")
-    runs = chosen_runs(path, run)
+    runs = chosen_runs(path, run, with_plain=True)
     output.parent.mkdir(parents=True, exist_ok=True)
     write_report(Dashboard(runs), output)
     print(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")

@@ -16,7 +16,7 @@ from trl_lens.diagnosis.uses import Uses
 from trl_lens.extras import require
 from trl_lens.runs.event_file import SUBFOLDER, TOKENIZER
 from trl_lens.runs.recording import Recording
-from trl_lens.schema.tables import ROWS, SETTINGS
+from trl_lens.schema.tables import ROWS
 
 _LISTED, _LISTED_AS_JSON, _MOST_PRINTED = 20, 1000, 600
 
@@ -66,11 +66,7 @@ def rows(
 
 def _tokenizers_of(recording: Recording, path: str) -> list[str]:
     """A saved one comes first, since the user may have added tokens or a chat template."""
-    settings = {
-        name: value
-        for frame in recording.frames(SETTINGS)
-        for name, value in zip(frame.labels["name"], frame.labels["value"], strict=True)
-    }
+    settings = recording.settings
     folders = [Path(path, folder, SUBFOLDER, TOKENIZER) for folder in recording.folders.values()]
     if output := settings.get("output_dir"):
         folders += [Path(output), *sorted(Path(output).glob("checkpoint-*"))[-1:]]

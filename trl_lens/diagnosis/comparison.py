@@ -1,4 +1,4 @@
-"""Where two runs part, in which layers, and which of their settings differ."""
+"""When two runs diverge, in which layers, and which of their settings differ."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,10 @@ from trl_lens.schema.table import Table
 Trace = dict[int, float]
 """A figure by step."""
 
-# They differ between any two runs, and change nothing.
-_INCIDENTAL = {"output_dir", "run_name", "logging_dir", "lens.save_path"}
-# Two runs have parted where their mean difference over some steps is beyond both of these.
+INCIDENTAL_SETTINGS = frozenset({"output_dir", "run_name", "logging_dir", "lens.save_path"})
+"""They differ between any two runs, and change nothing."""
+
+# Two runs have diverged where their mean difference over some steps is beyond both of these.
 _STEPS, _STANDARD_ERRORS = 5, 4.0
 _SHARE_OF_LEVEL, _GRADIENT_FACTOR = 0.02, 1.5
 
@@ -51,8 +52,7 @@ def compare_runs(a: Recording, b: Recording) -> Comparison:
         raise ValueError(f"The two runs have no step at which both recorded their {metric}.")
     differs = (first != second) & ~(np.isnan(first) & np.isnan(second))
     level = np.median(np.nan_to_num(np.abs(first), posinf=0))
-    parted = _parting(first, second, _SHARE_OF_LEVEL * level)
-    own, other = _settings(a), _settings(b)
+    parted = _divergence(first, second, _SHARE_OF_LEVEL * level)
     return Comparison(
         metric,
         len(steps),
@@ -60,15 +60,11 @@ def compare_runs(a: Recording, b: Recording) -> Comparison:
         None if parted is None else int(steps[parted]),
         (float(first[-_STEPS:].mean()), float(second[-_STEPS:].mean())),
         _layers(a, b),
-        {
-            name: (own.get(name), other.get(name))
-            for name in sorted((own.keys() | other.keys()) - _INCIDENTAL)
-            if own.get(name) != other.get(name)
-        },
+        _differences(a, b),
     )
 
 
-def _parting(first: Floats, second: Floats, least: float) -> int | None:
+def _divergence(first: Floats, second: Floats, least: float) -> int | None:
     """The index from which the two differ by more than `least` and by more than chance."""
     with np.errstate(all="ignore"):
         gaps = np.where(np.isfinite(first) & np.isfinite(second), second - first, 0.0)
@@ -94,7 +90,7 @@ def _layers(a: Recording, b: Recording) -> list[LayerDifference] | None:
         steps, first, second = _aligned(own[block], other[block])
         with np.errstate(all="ignore"):
             index = (
-                _parting(np.log(first), np.log(second), np.log(_GRADIENT_FACTOR))
+                _divergence(np.log(first), np.log(second), np.log(_GRADIENT_FACTOR))
                 if len(steps)
                 else None
             )
@@ -130,9 +126,14 @@ def _aligned(a: Trace, b: Trace) -> tuple[NDArray[np.int64], Floats, Floats]:
     return np.array(steps, np.int64), first, second
 
 
-def _settings(run: Recording) -> dict[str, str]:
+def _differences(a: Recording, b: Recording) -> dict[str, tuple[str | None, str | None]]:
+    own, other = a.settings, b.settings
+    names = own.keys() & other.keys()
+    if not (a.is_plain or b.is_plain):
+        # Such as LoRA's rank against a full fine-tune. An older run has no model configuration.
+        names |= {name for name in own.keys() ^ other.keys() if not name.startswith("model.")}
     return {
-        name: value
-        for frame in run.frames(tables.SETTINGS)
-        for name, value in zip(frame.labels["name"], frame.labels["value"], strict=True)
+        name: (own.get(name), other.get(name))
+        for name in sorted(names - INCIDENTAL_SETTINGS)
+        if own.get(name) != other.get(name)
     }

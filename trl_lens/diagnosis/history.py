@@ -63,6 +63,7 @@ class History:
         self.steps_an_epoch: float | None = None
         self.evaluations: dict[str, Evaluations] = {}
         """By the metric's name, one for each evaluation set."""
+        self.killed_because = ""
         self.silent_seconds: float | None = None
         """How long ago the last record was written. Only a reader knows."""
         self.fresh: set[str] = set()

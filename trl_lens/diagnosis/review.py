@@ -11,6 +11,7 @@ from trl_lens.diagnosis.finding import Finding
 from trl_lens.diagnosis.history import READ_TABLES
 from trl_lens.runs.progress import Progress
 from trl_lens.runs.recording import Recording
+from trl_lens.runs.run_state import state_of
 from trl_lens.schema import tables
 from trl_lens.schema.frames import Frame
 
@@ -28,15 +29,23 @@ def review(
     progress: Progress = lambda share: None,
 ) -> Diagnosis:
     """`until` judges the run as it stood after that step. `now` is in seconds since 1970."""
-    if until is None and recording.written_at:
-        doctor = _caught_up(recording, progress)
-        doctor.history.silent_seconds = (now or time.time()) - recording.written_at
-    else:
-        doctor = Doctor()
-        for _ in _steps_into(doctor, recording, None, until):
-            doctor.examine()
+    if until is not None or recording.is_plain or not recording.written_at:
+        return next(filter(None, review_in_steps(recording, until)))
+    doctor, state = _caught_up(recording, progress), state_of(recording, now)
+    doctor.history.silent_seconds = (now or time.time()) - recording.written_at
+    doctor.history.killed_because = state.reason if state.kind == "killed" else ""
     doctor.examine(closing=True)
     return doctor.diagnosis()
+
+
+def review_in_steps(recording: Recording, until: int | None = None) -> Iterator[Diagnosis | None]:
+    """Yields `None` after each step and then the diagnosis, for a caller that must not block."""
+    doctor = Doctor()
+    for _ in _steps_into(doctor, recording, None, until):
+        doctor.examine()
+        yield None
+    doctor.examine(closing=True)
+    yield doctor.diagnosis()
 
 
 def _caught_up(recording: Recording, progress: Progress) -> Doctor:

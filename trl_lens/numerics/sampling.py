@@ -54,7 +54,7 @@ def sample_grid(
         misses += [miss for miss in abs(values[chosen] - guess[chosen]) if np.isfinite(miss)]
         known = np.isfinite(values)
         fit = Interpolation(np.flatnonzero(known), values[known])
-        guess, span = fit.values, np.ptp(values[known])
+        guess, span = _without_overshoot(fit, known, values[known]), np.ptp(values[known])
         # Leaving out each point in turn remembers a narrow feature that the newest checks missed.
         # The first points are spared, since without a corner there is only extrapolation.
         left_out = fit.left_out_errors[~first[known]]
@@ -72,3 +72,14 @@ def sample_grid(
     nearest = values[measured][KDTree(PLACES[measured]).query(PLACES)[1]]
     filled = np.where(measured | ~np.isfinite(nearest), nearest, guess)
     return Grid(x, y, filled, measured, float(error))
+
+
+def _without_overshoot(fit: Interpolation, known: NDArray[np.bool_], values: Floats) -> Floats:
+    """Beside a steep wall a fit dips below 0, which a loss such as a cross-entropy never does."""
+    if fit.values.min() >= 0 or values.min() < 0:
+        return np.asarray(fit.values)
+    if values.min() == 0:
+        return np.asarray(np.maximum(fit.values, 0))
+    logarithm = Interpolation(np.flatnonzero(known), np.log(values)).values
+    highest = max(fit.values.max(), values.max())
+    return np.asarray(np.exp(np.minimum(logarithm, np.log(highest))))

@@ -17,6 +17,7 @@ from trl_lens.ranks.layout import RankLayout, find_layout
 from trl_lens.ranks.shards import fsdp_modules
 from trl_lens.recorder.dispatcher import SinkDispatcher
 from trl_lens.recorder.live_diagnosis import LiveDiagnosis
+from trl_lens.recorder.model_config import model_settings
 from trl_lens.recorder.redaction import without_credentials
 from trl_lens.report.own_run import earlier_starts
 from trl_lens.runs.codec import Start
@@ -98,6 +99,8 @@ def open_sinks(setup: Setup, start: Start, dispatcher: SinkDispatcher) -> LiveDi
     own = {f"lens.{name}": value for name, value in setup.settings.model_dump().items()}
     own |= {"lens.save_path": without_credentials(url)} if url else {}
     described = {**setup.description, **own}
+    with dispatcher.containing(SETTINGS.name):
+        described |= model_settings(setup.model)
     dispatcher.write(
         [SETTINGS.at(dispatcher.step, name=list(described), value=list(described.values()))]
     )

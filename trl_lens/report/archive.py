@@ -1,50 +1,51 @@
 """The panels that a report holds, since it has no server to ask."""
 
-from collections.abc import Iterator
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain, zip_longest
+from itertools import chain
 
 import numpy as np
 
 from trl_lens.views.chart import Chart
 from trl_lens.views.charts import CHARTS
 from trl_lens.views.dashboard import Dashboard
-from trl_lens.views.details import parts_of
-from trl_lens.views.wire import MOST_RUNS, Archive, Entry, Listing, Panel, Query, to_json
+from trl_lens.views.figures import some
+from trl_lens.views.wire import Archive, Entry, Listing, Panel, Query, to_json
 
-# Sizes of the JSON, of which compression leaves about a third. Runs get all their charts while it
-# is below the first, and other steps and choices follow while it is below the second.
-_BUDGET_FOR_RUNS, _BUDGET_FOR_VARIANTS = 14_000_000, 7_000_000
+# Sizes of the JSON, of which compression leaves about a third. Each is a limit on the total so far:
+# for every run's loss, for all the charts of a run, and for other steps and choices.
+_BUDGET_FOR_LOSSES, _BUDGET_FOR_RUNS, _BUDGET_FOR_VARIANTS = 6_000_000, 14_000_000, 7_000_000
+_LOSS = CHARTS["compare/loss"]
 _CURSOR_STOPS = 8
 _MOST_SURFACES = 6
 
 
 def archive_of(dashboard: Dashboard) -> Archive:
-    entries: list[Entry] = []
-    variants: list[Iterator[Entry]] = []
-    index, overlaid, size = dashboard.index(), set[str](), 0
-    names = [run.name for run in sorted(index.runs, key=_need)]
-    drawn = 0
-    while drawn < len(names) and size < _BUDGET_FOR_RUNS:
-        for chart, query in _queries(dashboard, names[drawn], overlaid):
-            run = "" if chart.compares == "all" else names[drawn]
-            entry = Entry(chart.name, query.part, run, dashboard.panel(chart.name, query))
-            entries.append(entry)
-            variants.append(_variants(dashboard, entry, query))
-            size += len(to_json(entry))
-        drawn += 1
-    # In turns, so that the budget is not spent on one chart.
-    for variant in filter(None, chain.from_iterable(zip_longest(*variants))):
-        if (size := size + len(to_json(variant))) > _BUDGET_FOR_VARIANTS:
-            break
-        entries.append(variant)
-    if drawn < len(names):
+    index, contents = dashboard.index(), _Contents(dashboard)
+    runs = sorted(index.runs, key=_need)
+    newest_first = [run.name for run in sorted(runs, key=lambda run: -run.started)]
+    for run in runs:
+        if contents.size < _BUDGET_FOR_LOSSES:
+            contents.add(_LOSS, run, newest_first)
+    whole: list[str] = []
+    for run in runs:
+        is_whole = not whole or contents.size < _BUDGET_FOR_RUNS
+        whole += [run.name] * is_whole
+        for chart in CHARTS.values():
+            if is_whole or chart.scope == "sweep":
+                contents.add(chart, run, newest_first)
+    contents.add_variants()
+    if len(whole) < len(runs):
         note = (
-            f"This report has the verdicts and findings of all {len(names)} runs, and the charts "
-            f"of {drawn}: {', '.join(names[:drawn])}. For another's, use trl-lens report --run."
+            f"This report has the verdicts and findings of all {len(runs)} runs, and all the "
+            f"charts of {len(whole)}: {some(whole, 12)}. For another run's charts, use "
+            "trl-lens report --run."
         )
         index = replace(index, notes=[*index.notes, note])
-    return Archive(index, [dashboard.details(name) for name in dashboard.runs], entries)
+    details = [dashboard.details(run.name) for run in index.runs]
+    return Archive(index, details, contents.entries, time.time())
 
 
 def _need(run: Listing) -> tuple[bool, bool, float]:
@@ -52,27 +53,54 @@ def _need(run: Listing) -> tuple[bool, bool, float]:
     return run.verdict.state != "critical", run.verdict.state != "warning", -run.started
 
 
-def _queries(dashboard: Dashboard, name: str, overlaid: set[str]) -> Iterator[tuple[Chart, Query]]:
-    """A chart of all runs is drawn once, and then added to `overlaid`."""
-    runs = [name, *(other for other in dashboard.runs if other != name)][:MOST_RUNS]
-    for chart in CHARTS.values():
-        for part in parts_of(chart, dashboard.runs[name]) if chart.name not in overlaid else ():
-            yield chart, Query(runs, part=part)
-            if chart.compares == "all":
-                overlaid.add(chart.name)
+class _Contents:
+    def __init__(self, dashboard: Dashboard) -> None:
+        self.entries: list[Entry] = []
+        self.size = 0
+        self._dashboard, self._held = dashboard, set[tuple[str, str]]()
+        self._variants: deque[Iterator[Entry]] = deque()
 
+    def add(self, chart: Chart, run: Listing, names: Iterable[str]) -> None:
+        """`names` are those of the runs that a pair can be made with, the likeliest first."""
+        owner = run.sweep if chart.scope == "sweep" else run.name
+        if not owner or (chart.name, owner) in self._held:
+            return
+        self._held.add((chart.name, owner))
+        others = [name for name in names if name != run.name] if chart.scope == "pair" else []
+        for part in chart.parts_in(self._dashboard.runs[run.name]):
+            query = Query([run.name, *others], part=part)
+            self._keep(entry := self._entry(chart, query, owner))
+            self._variants.append(self._variants_of(chart, query, entry))
 
-def _variants(dashboard: Dashboard, entry: Entry, query: Query) -> Iterator[Entry]:
-    """The same chart with each of its choices changed, then at other steps."""
-    chart = CHARTS[entry.chart]
-    queries = [replace(query, choices=choices) for choices in _other_choices(entry.panel)]
-    if chart.drawing.follows == "cursor" and entry.panel.step:
-        run = dashboard.runs[query.runs[0]]
-        stops = np.linspace(0, entry.panel.step, _CURSOR_STOPS, endpoint=False).tolist()
-        steps = {run.step_near(chart.drawing.table, int(stop)) or 0 for stop in stops}
-        queries += [replace(query, step=step) for step in sorted(steps - {entry.panel.step})]
-    for other in queries:
-        yield replace(entry, panel=dashboard.panel(chart.name, other))
+    def add_variants(self) -> None:
+        """In turns, so that the budget is not spent on one chart."""
+        while self._variants and self.size < _BUDGET_FOR_VARIANTS:
+            if variant := next(variants := self._variants.popleft(), None):
+                self._keep(variant)
+                self._variants.append(variants)
+
+    def _keep(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.size += len(to_json(entry))
+
+    def _entry(self, chart: Chart, query: Query, owner: str) -> Entry:
+        panel = self._dashboard.panel(chart.name, query)
+        chosen = (choice.chosen for choice in panel.choices if choice.key == "against")
+        return Entry(chart.name, query.part, owner, panel, next(chain(chosen, query.runs[1:]), ""))
+
+    def _variants_of(self, chart: Chart, query: Query, entry: Entry) -> Iterator[Entry]:
+        """The same chart with each of its choices changed, then at other steps."""
+        queries = [replace(query, choices=choices) for choices in _other_choices(entry.panel)]
+        if chart.drawing.follows == "cursor" and entry.panel.step:
+            run = self._dashboard.runs[query.runs[0]]
+            stops = np.linspace(0, entry.panel.step, _CURSOR_STOPS, endpoint=False).tolist()
+            findings = [finding.step for finding in self._dashboard.details(run.name).findings]
+            steps = (run.step_near(chart.drawing.table, int(stop)) for stop in findings + stops)
+            queries += [
+                replace(query, step=s) for s in dict.fromkeys(steps) if s != entry.panel.step
+            ]
+        for other in queries:
+            yield self._entry(chart, other, entry.run)
 
 
 def _other_choices(panel: Panel) -> Iterator[dict[str, str]]:

@@ -33,6 +33,7 @@ class Layers:
                 self._places.setdefault(layer.layer, layer)
                 self._places[name] = replace(layer, kind=kind, size=1.0 if unknown else size)
         self.towers = list(dict.fromkeys(place.tower for place in self.blocks.values()))
+        self.parameters = [name for name, place in self._places.items() if place.layer != name]
         self.kinds = sorted({place.kind for place in self._places.values()} - {""})
 
     def place(self, name: str) -> Place:

@@ -12,8 +12,10 @@ from trl_lens.runs.codec import Start
 from trl_lens.runs.event_log import EventLog, index_prefix
 from trl_lens.runs.files import Location
 from trl_lens.runs.other_scalars import OtherScalars
+from trl_lens.runs.plain_run import PlainRun
 from trl_lens.runs.progress import Progress
 from trl_lens.runs.recording import Recording
+from trl_lens.runs.scalar_file import ScalarFile
 from trl_lens.runs.segment import Note, OpenSegment, Segment
 from trl_lens.schema.tables import NOT_MEASURED
 
@@ -37,11 +39,16 @@ class Logdir:
         self._others: dict[str, OtherScalars] = {}
         self._recordings: dict[str, Recording] = {}
         self._states: dict[str, object] = {}
+        self._sizes: dict[str, int] = {}
+        self._touched_at: dict[str, float] = {}
+        self._plain: dict[str, PlainRun] = {}
 
     @property
     def notes(self) -> list[str]:
         """What could not be read, in files that belong to no known run."""
-        notes = {path: list(file.notes) for path, file in self._others.items()}
+        notes = {path: list(other.file.notes) for path, other in self._others.items()}
+        for run in self._plain.values():
+            notes |= {events.path: list(file.notes) for events, file in run.files.items()}
         for path, file in self._files.items():
             notes[path] = [] if file.log.segments else [note.text for note in _notes_of(file)]
         return [self._reason(path, text) for path, texts in notes.items() for text in texts]
@@ -50,7 +57,7 @@ class Logdir:
         return bool(self._filesystem.isdir(self._root))
 
     def refresh(self, progress: Progress = lambda share: None) -> dict[str, Recording]:
-        """Read what is new, and return the runs by name. If it raises, nothing has been lost."""
+        """Read what is new, and return the lens's runs by name. An error loses nothing."""
         self._filesystem.invalidate_cache()
         sizes = dict(self._listed())
         indexes = defaultdict(list)
@@ -74,10 +81,24 @@ class Logdir:
             self._read(file, own[path], indexes[prefix], tell)
             done += own[path]
         for path in events.keys() - own.keys():
-            other = self._others.setdefault(path, OtherScalars(Location(self._filesystem, path)))
-            other.size = events[path]
+            unread = OtherScalars(ScalarFile(Location(self._filesystem, path)))
+            self._others.setdefault(path, unread).file.size = events[path]
+        self._sizes = events
         self._join(events)
         return self._named()
+
+    def plain_runs(self) -> dict[str, Recording]:
+        """As of the last `refresh`: the folders that have event files and no run of the lens."""
+        taken = {folder for run in self._recordings.values() for folder in run.folders.values()}
+        files: dict[str, dict[Location, int]] = defaultdict(dict)
+        for path, size in self._sizes.items():
+            folder = self._relative(posixpath.dirname(path))
+            if path in self._others and folder not in taken:
+                files[folder][Location(self._filesystem, path)] = size
+        self._plain = {name: self._plain.get(name) or PlainRun(name) for name in files}
+        for name, run in self._plain.items():
+            run.catch_up(files[name])
+        return {name: run.recording for name, run in self._plain.items()}
 
     def _listed(self) -> Iterator[tuple[str, int]]:
         if not self._location.is_local:  # One request lists a thousand objects, however they nest.
@@ -95,6 +116,7 @@ class Logdir:
                 with suppress(OSError):  # A link that leads nowhere, or a file that has just gone.
                     if not entry.is_dir():
                         if event_file.is_event_file(path) or path.endswith(index_file.SUFFIX):
+                            self._touched_at[path] = entry.stat().st_mtime
                             yield path, entry.stat().st_size
                     # Like TensorBoard, follow links to folders, but each folder once.
                     elif (real := os.path.realpath(path)) not in seen:
@@ -104,7 +126,9 @@ class Logdir:
     def _forget_all_but(self, sizes: Mapping[str, int]) -> None:
         """A file that has shrunk is another one."""
         self._files = {p: f for p, f in self._files.items() if sizes.get(p, -1) >= f.log.position}
-        self._others = {p: f for p, f in self._others.items() if sizes.get(p, -1) >= f.position}
+        self._others = {
+            p: o for p, o in self._others.items() if sizes.get(p, -1) >= o.file.position
+        }
 
     def _read(
         self, file: _File, size: int, indexes: list[str], tell: Callable[[int], None]
@@ -124,6 +148,7 @@ class Logdir:
         folders: dict[str, dict[Start, str]] = defaultdict(dict)
         states: dict[str, list[object]] = defaultdict(list)
         starts: dict[str, dict[Start, None]] = defaultdict(dict)
+        touched_at: dict[str, float | None] = {}
         for path, file in sorted(self._files.items()):
             folder = self._relative(posixpath.dirname(posixpath.dirname(path)))
             for segment in [*file.log.segments, *self._gaps(path, file)]:
@@ -131,6 +156,9 @@ class Logdir:
                 segments[start.run_id].append(segment)
                 starts[folders[start.run_id].setdefault(start, folder)][start] = None
             for run_id in {segment.start.run_id for segment in file.log.segments}:
+                touched_at[run_id] = max(
+                    filter(None, (self._touched_at.get(path), touched_at.get(run_id))), default=None
+                )
                 states[run_id].append(
                     (path, file.log.position, len(file.log.indexed), file.trouble)
                 )
@@ -140,6 +168,7 @@ class Logdir:
                 states[segment.start.run_id].append((path, sizes[path]))
         self._recordings = {i: self._recordings.get(i) or Recording() for i in segments}
         for run_id, recording in self._recordings.items():
+            recording.touched_at = touched_at[run_id]
             if states[run_id] != self._states.get(run_id):
                 recording.update(segments[run_id], folders[run_id])
         self._states = dict(states)

@@ -1,11 +1,13 @@
 """One run's segments, joined across its starts."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from trl_lens.runs.codec import Start
 from trl_lens.runs.segment import OpenSegment, Segment, Span
-from trl_lens.schema.frames import Frame
+from trl_lens.schema.frames import Frame, is_missing
 from trl_lens.schema.table import Table
+from trl_lens.schema.tables import SETTINGS
 
 _LAST_POSSIBLE = 2**63 - 2
 
@@ -13,8 +15,11 @@ _LAST_POSSIBLE = 2**63 - 2
 class Recording:
     """What was recorded under one run's identity. It can grow while it is in use."""
 
-    def __init__(self, segments: Iterable[Segment] = ()) -> None:
-        self.name = ""
+    def __init__(self, segments: Iterable[Segment] = (), *, is_plain: bool = False) -> None:
+        """`is_plain`: the lens did not record it, and its tables come from ordinary scalars."""
+        self.name, self.is_plain = "", is_plain
+        self.touched_at: float | None = None
+        """When one of its event files was last modified, if that is known."""
         self.folders: Mapping[Start, str] = {}
         """The folder that each start wrote to, relative to the log directory."""
         self.version = 0
@@ -31,6 +36,15 @@ class Recording:
     def written_at(self) -> float:
         """When the newest chunk was written, in seconds since 1970."""
         return max((segment.written_at for segment in self.segments), default=0.0)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """As its newest start has them."""
+        return {
+            name: value
+            for frame in self.stream(SETTINGS)
+            for name, value in zip(frame.labels["name"], frame.labels["value"], strict=True)
+        }
 
     def update(self, segments: Iterable[Segment], folders: Mapping[Start, str]) -> None:
         self.segments = sorted(segments, key=lambda segment: segment.start.time_ns)
@@ -68,6 +82,20 @@ class Recording:
         self, table: Table, first: int | None = None, last: int | None = None
     ) -> list[Frame]:
         return list(self.stream(table, first, last))
+
+    def records(self, table: Table, first: int | None = None) -> Iterator[dict[str, Any]]:
+        """A small table's rows, one by one. A number without a value is `None`."""
+        for frame in self.stream(table, first):
+            for index, step in enumerate(frame.steps.tolist()):
+                for row in range(frame.rows):
+                    record: dict[str, Any] = {"step": step}
+                    for name, kind in table.columns.items():
+                        if kind.is_label:
+                            record[name] = frame.labels[name][row] if name in frame.labels else ""
+                        else:
+                            value = frame.column(name)[index, row]
+                            record[name] = None if is_missing(value) else float(value)
+                    yield record
 
     def has(self, table: Table) -> bool:
         return any(self.covering(table))

@@ -123,8 +123,8 @@ NOISE = Table(
     "noise",
     Plot(
         "gradients/noise",
-        "How much of the gradient is signal?",
-        "From the spread between micro-batches. Below 1, noise leads.",
+        "Signal-to-noise ratio of the gradient",
+        "It is estimated from the spread between micro-batches. Below 1, noise dominates.",
         column="signal_to_noise",
         label="signal / noise",
     ),
@@ -226,6 +226,7 @@ SETTINGS = Table("settings", name=TEXT, value=TEXT)
 METRICS = Table("metrics", name=TEXT, value=NUMBER)
 SCALARS = Table("scalars", name=TEXT, value=NUMBER)
 COST = Table("cost", part=TEXT, seconds=NUMBER)
+PROCESS = Table("process", machine=TEXT, pid=COUNT)
 EVENTS = Table("events", kind=TEXT, detail=TEXT, time=NUMBER)
 FINDINGS = Table(
     "findings",

@@ -9,6 +9,7 @@ from trl_lens.report.own_run import own_dashboard
 from trl_lens.runs.codec import Start
 from trl_lens.runs.segment import Segment
 from trl_lens.sinks.events import EventSink
+from trl_lens.sinks.heartbeat import HeartbeatSink
 from trl_lens.sinks.report import ReportSink
 from trl_lens.sinks.sink import Sink
 from trl_lens.sinks.upload import UploadSink
@@ -38,6 +39,8 @@ def sink_openers(
 
     dashboard = partial(own_dashboard, folder.name, segments)
     yield EventSink.name, open_events
+    if opened and not url:  # A file that is touched would be uploaded again.
+        yield HeartbeatSink.name, partial(HeartbeatSink, opened[0], start.resumed_from)
     yield ReportSink.name, partial(ReportSink, folder, dashboard)
     if getattr(sys.modules.get("wandb"), "run", None) is not None:
         yield WandbSink.name, partial(WandbSink, dashboard)

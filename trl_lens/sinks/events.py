@@ -6,6 +6,7 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from trl_lens.runs import event_file
@@ -27,7 +28,7 @@ _DESCRIPTIONS = {
     table.name
     for table in (
         *(tables.SETTINGS, tables.PARAMETERS, tables.BLOCKS, tables.MEMBERSHIP, tables.SCHEDULE),
-        *(tables.CAPACITY, tables.RESUMES, tables.TRIAL, tables.TRIAL_SETTINGS),
+        *(tables.CAPACITY, tables.RESUMES, tables.TRIAL, tables.TRIAL_SETTINGS, tables.PROCESS),
     )
 }
 # Other processes go by these: whether a run is alive, and which trial it is.
@@ -96,6 +97,11 @@ class EventSink:
         atexit.unregister(self._flush_later)
         self.flush()
         self._index(self._logs[-1].close)
+
+    def touch(self) -> None:
+        """Show that this process is alive, without recording anything."""
+        with suppress(OSError):
+            os.utime(self._path)
 
     def segments(self) -> list[Segment]:
         """What has been written. They were never read from the file."""

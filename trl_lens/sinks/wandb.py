@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from trl_lens.diagnosis.finding import Severity
 from trl_lens.extras import require
 from trl_lens.report.page import report_html
 from trl_lens.schema import tables
 from trl_lens.schema.frames import Frame
 from trl_lens.sinks.events import headlines
 from trl_lens.sinks.patience import patiently
-from trl_lens.views import status
 from trl_lens.views.dashboard import Dashboard
 from trl_lens.views.standalone import standalone_figures
 from trl_lens.views.wire import Details
@@ -99,7 +99,7 @@ class WandbSink:
 
 def _summary(details: Details) -> dict[str, Any]:
     severities = [finding.severity for finding in details.findings]
-    summary: dict[str, Any] = {f"lens/{s}_findings": severities.count(s) for s in status.SEVERITIES}
+    summary: dict[str, Any] = {f"lens/{s}_findings": severities.count(s) for s in Severity}
     summary["lens/worst_finding"] = details.findings[0].message if details.findings else ""
     if details.forecast:
         summary |= {f"lens/forecast_{k}": value for k, value in asdict(details.forecast).items()}

@@ -12,6 +12,7 @@ from trl_lens.runs.codec import Start
 from trl_lens.runs.event_file import SUBFOLDER
 from trl_lens.runs.files import is_url
 from trl_lens.runs.recording import Recording
+from trl_lens.runs.run_state import state_of
 from trl_lens.steering.orders import Order
 
 
@@ -51,11 +52,13 @@ def send(logdir: str, run: Recording, order: Order) -> None:
     """Leave `order` for the newest start of `run`, which was read from `logdir`."""
     if is_url(logdir):
         raise NotListeningError("Orders are files, so they need the run's folder on a disk.")
+    if not (state := state_of(run)).is_live:
+        refusal = f"The run {run.name!r} takes no orders, because its state is {state.kind!r}."
+        raise NotListeningError(f"{refusal} {state.reason}".strip())
     start = run.starts[-1]
     try:
         Inbox(Path(logdir).expanduser() / run.folders[start], start).put(order)
     except FileNotFoundError:
         raise NotListeningError(
-            f"The run {run.name!r} takes no orders: it has ended, or it was not started with "
-            "allow_control=True."
+            f"The run {run.name!r} takes no orders: it was not started with allow_control=True."
         ) from None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
+from trl_lens.steering.orders import RATE_SCALE
 from trl_lens.trainers.micro_batches import Call, MicroBatches
 from trl_lens.trainers.rollouts import GENERATE, SCORE
 from trl_lens.trainers.row_indices import RowIndices
@@ -47,6 +48,7 @@ class TrainerWatch:
         )
         self._wrap(trainer, "training_step", self._training_step)
         self._wrap(trainer, "compute_loss", self._compute_loss)
+        self._wrap(trainer, "_get_learning_rate", functools.partial(_steered_rate, trainer))
         # The Trainer's own method for subclasses that clip their own way, and Accelerate's
         # because the Trainer calls it even with clipping off.
         self._wrap(trainer, "_clip_grad_norm", self._clip)
@@ -117,6 +119,12 @@ class TrainerWatch:
         if not self._in_training_step:
             self._on_gradients()
         return original(*arguments, **keywords)
+
+
+def _steered_rate(trainer: Trainer, original: Callable[[], Any]) -> Any:
+    """The Trainer logs the scheduler's learning rate, which `scale-lr` leaves as it is."""
+    first_group: Mapping[str, Any] = next(iter(getattr(trainer.optimizer, "param_groups", ())), {})
+    return original() * first_group[RATE_SCALE] if RATE_SCALE in first_group else original()
 
 
 def _inputs_among(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

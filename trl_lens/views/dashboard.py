@@ -1,32 +1,32 @@
-"""The three things that a reader can ask for: the runs, one run's details, and one chart."""
+"""What a reader can ask for: the runs, one run's details, a view's cards, and one chart."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from trl_lens.runs.recording import Recording
-from trl_lens.views import status
-from trl_lens.views.charts import CHARTS
-from trl_lens.views.details import details_of
-from trl_lens.views.drawings.trials import OfSweep
-from trl_lens.views.figures import PALETTE
+from trl_lens.views.charts import CHARTS, PAGES
+from trl_lens.views.details import details_of, view_of
+from trl_lens.views.gaps import why_not
+from trl_lens.views.listings import index_of
 from trl_lens.views.run_view import RunView
-from trl_lens.views.scene import Scene
-from trl_lens.views.wire import Details, Index, Listing, Panel, Query, Sheet
-
-# These differ between any two runs, and say no more than the runs' names do.
-_UNINFORMATIVE_SETTINGS = frozenset({"output_dir", "run_name", "lens.save_path"})
-_LONGEST_SETTING = 200
+from trl_lens.views.scene import NothingToDrawError, Scene
+from trl_lens.views.wire import Card, Details, Index, Panel, Query, Sheet
 
 
 class UnknownNameError(LookupError):
-    """There is no run or chart of this name."""
+    """There is no run, view or chart of this name."""
 
 
 class Dashboard:
     """Not safe for threads: the recordings and the caches change as they are read."""
 
-    def __init__(self, recordings: Mapping[str, Recording] | None = None) -> None:
+    def __init__(
+        self, recordings: Mapping[str, Recording] | None = None, *, seconds: float = math.inf
+    ) -> None:
+        """One call spends at most `seconds` on diagnosing plain logs, and the next goes on."""
         self.runs: dict[str, RunView] = {}
+        self._seconds = seconds
         self.update(recordings or {})
 
     def update(self, recordings: Mapping[str, Recording]) -> None:
@@ -36,59 +36,40 @@ class Dashboard:
             run.name = name
 
     def index(self, notes: Sequence[str] = ()) -> Index:
-        settings, notes = {}, list(notes)
-        for run in self.runs.values():
-            try:
-                run.once(_listing)
-                settings[run] = run.once(status.settings_of)
-            except Exception as error:  # One broken run must not hide the others.
-                notes.append(f"{run.name} could not be read: {error!r}")
-        names = {name for each in settings.values() for name in each} - _UNINFORMATIVE_SETTINGS
-        # A setting that only some trainers have does not differ unless its values do.
-        differing = sorted(n for n in names if len({s[n] for s in settings.values() if n in s}) > 1)
-        listings = [
-            replace(
-                run.once(_listing),
-                name=run.name,
-                settings={n: own[n][:_LONGEST_SETTING] for n in differing if n in own},
-            )
-            for run, own in settings.items()
-        ]
-        return Index(listings, notes, PALETTE)
+        return index_of(self.runs.values(), notes, time.monotonic() + self._seconds)
 
     def details(self, name: str) -> Details:
-        return self.run(name).once(details_of)
+        run = self.run(name)
+        run.diagnose_until(time.monotonic() + self._seconds)
+        return run.once(details_of, name)
+
+    def cards(self, view: str, names: Sequence[str]) -> list[Card]:
+        """Those that any of the runs has in `view`."""
+        if (page := next((page for page in PAGES if page.name == view), None)) is None:
+            raise UnknownNameError(f"There is no view {view!r}.")
+        each = (card for name in names for card in view_of(page, self.run(name)).cards)
+        return list({(card.chart, card.part): card for card in each}.values())
 
     def panel(self, name: str, query: Query) -> Panel:
         if name not in CHARTS:
             raise UnknownNameError(f"There is no chart {name!r}.")
         chart = CHARTS[name]
-        names = query.runs if chart.compares else query.runs[:1]
+        names = query.runs if chart.scope in ("overlay", "pair") else query.runs[:1]
         runs = [self.run(run) for run in dict.fromkeys(names)]
-        scene = Scene(runs, query, list(self.runs.values()))
-        figure = chart.drawing.draw(scene)
-        lacks_a_pair = chart.compares == "pair" and len(scene.runs) < 2
-        explained = isinstance(chart.drawing, OfSweep) and scene.notes
-        if figure is None and not (lacks_a_pair or explained):
-            scene.notes = [status.why_not(scene.run, chart.drawing.table)]
+        scene = Scene(runs, query, list(self.runs.values()), overlays=chart.scope == "overlay")
+        scene.context["run"] = scene.run.name
+        try:
+            if (figure := chart.drawing.draw(scene)) is None:
+                raise NothingToDrawError(why_not(scene.run, chart.drawing.table))
+        except NothingToDrawError as reason:
+            return Panel(None, [str(reason)], scene.choices, scene.step, scene.stride)
         if isinstance(figure, Sheet):
-            return Panel(None, scene.notes, scene.choices, scene.step, None, figure)
-        return Panel(figure, scene.notes, scene.choices, scene.step, scene.stride)
+            return Panel(None, scene.notes, scene.choices, scene.step, None, figure, scene.context)
+        return Panel(
+            figure, scene.notes, scene.choices, scene.step, scene.stride, None, scene.context
+        )
 
     def run(self, name: str) -> RunView:
         if name not in self.runs:
             raise UnknownNameError(f"There is no run {name!r}.")
         return self.runs[name]
-
-
-def _listing(run: RunView) -> Listing:
-    return Listing(
-        name=run.name,
-        state=status.state_of(run),
-        last_step=run.last_step,
-        severity=status.worst_severity(run),
-        started=run.recording.starts[-1].time_ns / 1e9,
-        version=run.recording.version,
-        settings={},
-        verdict=status.verdict_on(run),
-    )

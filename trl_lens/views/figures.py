@@ -2,6 +2,7 @@
 
 import html
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,12 @@ def axis(title: str, *, log: bool = False, **more: Any) -> Json:
     return {"title": title_style, "type": kind, "exponentformat": "e", "zeroline": False, **more}
 
 
+def value_axis(title: str, values: ArrayLike, *, log: bool, **more: Any) -> Json:
+    """It is logarithmic only if that leaves a place for each of the `values`."""
+    array = np.asarray(values, dtype=np.float64)
+    return axis(title, log=bool(log and (array > 0).any() and not (array <= 0).any()), **more)
+
+
 def layout(x: Json, y: Json, *, legend: bool = False, left: int = 68, right: int = 16) -> Json:
     """The margins are fixed, so that the frontend knows where a step lies."""
     return {
@@ -73,6 +80,11 @@ def brief(number: float, digits: int = 3) -> str:
     return f"{number:.{digits}g}"
 
 
+def some(names: Sequence[str], most: int = 3) -> str:
+    """The first few, and how many more there are."""
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
 def spaced(count: int, most: int) -> list[int]:
     """At most `most` evenly spaced positions among `count`."""
     return list(range(0, count, max(1, math.ceil(count / most))))
@@ -80,3 +92,14 @@ def spaced(count: int, most: int) -> list[int]:
 
 def shortened(name: str, letters: int) -> str:
     return name if len(name) <= letters else "…" + name[1 - letters :]
+
+
+def distinct_labels(names: Sequence[str], letters: int) -> list[str]:
+    """Dotted names, shortened toward `letters` by leaving out only what they all share."""
+    if max(map(len, names), default=0) <= letters:
+        return list(names)
+    parts = [name.split(".") for name in names]
+    shared = {part for part in set.intersection(*map(set, parts)) if not part.isdecimal()}
+    labels = [".".join(part for part in own if part not in shared) for own in parts]
+    is_distinct = len(names) > 1 and all(labels) and len(set(labels)) == len(set(names))
+    return labels if is_distinct else list(names)

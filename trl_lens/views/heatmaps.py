@@ -13,9 +13,9 @@ from trl_lens.views.figures import (
     NOT_FINITE,
     Json,
     brief,
+    distinct_labels,
     layout,
     numbers,
-    shortened,
     spaced,
     text,
 )
@@ -23,17 +23,17 @@ from trl_lens.views.measures import Measure
 from trl_lens.views.wire import Meta
 
 DIVERGING = [[0, "#b35806"], [0.25, "#f1a340"], [0.5, "#e4e4e4"], [0.75, "#67a9cf"], [1, "#2166ac"]]
-LOG_OF_ZERO = -46.0
-"""Below the logarithm of every float32."""
 
+_ZERO = "#000000"
 _PIXELS_A_LETTER = 6
-_MOST_LETTERS = 30
+_MOST_LETTERS, _WIDEST_MARGIN = 30, 360
 
 
 def map_layout(x: Json, rows: Sequence[str]) -> Json:
     """A layout with a named row for each of `rows`, the first at the bottom, and a colour bar."""
     ticks = spaced(len(rows), 16)
-    labels = [shortened(rows[tick], _MOST_LETTERS) for tick in ticks]
+    every = distinct_labels(rows, _MOST_LETTERS)
+    labels = [every[tick] for tick in ticks]
     y = {
         "type": "category",
         "tickvals": ticks,
@@ -43,7 +43,9 @@ def map_layout(x: Json, rows: Sequence[str]) -> Json:
         "fixedrange": True,
     }
     left = 16 + _PIXELS_A_LETTER * max(map(len, labels))
-    return layout({**x, "showgrid": False, "ticks": ""}, y, left=max(left, 68), right=84)
+    return layout(
+        {**x, "showgrid": False, "ticks": ""}, y, left=min(max(left, 68), _WIDEST_MARGIN), right=84
+    )
 
 
 def heatmaps(
@@ -52,31 +54,51 @@ def heatmaps(
     rows: Sequence[str],
     values: Floats,
     broken: NDArray[np.bool_],
+    fields: dict[str, str],
     scale_of: Floats | None = None,
 ) -> list[Json]:
-    """A map of `values`, shaped (rows, x), and over it one of the cells that are not finite.
+    """A map of `values`, shaped (rows, x), and over it the cells that its scale has no colour for.
 
-    The colours span `scale_of`, which is `values` unless several maps share a scale.
+    `fields` name the axes in the export. The colours span `scale_of`, which is `values` unless
+    several maps share a scale.
     """
-    y = [text(row) for row in rows]
-    shared: Json = {"type": "heatmap", "x": list(x), "y": y, "hoverongaps": False}
+    shared: Json = {"type": "heatmap", "x": list(x), "y": list(map(text, rows))}
+    shared["hoverongaps"] = False
+    is_zero = (values == 0) & measure.log
     if measure.log:
-        with np.errstate(all="ignore"):
-            z = np.maximum(np.log10(np.maximum(values, 0), dtype=float), LOG_OF_ZERO)
-        cells, shown = z.round(4).tolist(), "10^%{z:.2f}"
+        logarithms = np.log10(np.where(values > 0, values, np.nan), dtype=float)
+        cells, shown = logarithms.round(6).tolist(), "10^%{z:.2f}"
     else:
-        cells, shown = numbers(values, 4), "%{z:.4~g}"
-    meta = Meta(role="map", log=measure.log, diverging=measure.signed)
-    hover = f"%{{y}}, %{{x}}<br>{shown}<extra></extra>"
-    colours = colour_scale(measure, values if scale_of is None else scale_of)
-    traces = [{**shared, "z": cells, "name": measure.label, "meta": meta, "hovertemplate": hover}]
-    traces[0] |= colours
-    if broken.any():
-        alarm = {"colorscale": [[0, ALARM], [1, ALARM]], "showscale": False, "name": NOT_FINITE}
-        hover = f"%{{y}}, %{{x}}<br>{NOT_FINITE}<extra></extra>"
-        flags = {"z": np.where(broken, 1, np.nan).tolist(), "meta": Meta(role="broken")}
-        traces.append({**shared, **alarm, **flags, "hovertemplate": hover})
+        cells, shown = numbers(values, 5), "%{z:.4~g}"
+    meta = Meta(
+        role="map", log=measure.log, diverging=measure.signed, fields=fields | {measure.column: "z"}
+    )
+    traces = [
+        shared
+        | {"z": cells, "name": measure.label, "meta": meta, "hovertemplate": _hover(shown)}
+        | colour_scale(measure, values if scale_of is None else scale_of)
+    ]
+    for marked, role, name, colour, value in (
+        (is_zero, "zero", "zero", _ZERO, 0),
+        (broken, "broken", NOT_FINITE, ALARM, "nan"),
+    ):
+        if marked.any():
+            traces.append(
+                shared
+                | {"z": np.where(marked, 1, np.nan).tolist(), "name": name, "showscale": False}
+                | {"colorscale": [[0, colour], [1, colour]], "hovertemplate": _hover(name)}
+                | {"meta": {"role": role, "fields": fields, "values": {measure.column: value}}}
+            )
     return traces
+
+
+def legend_notes(traces: Sequence[Json]) -> list[str]:
+    notes = {"zero": "Black cells are exactly zero.", "broken": "Red cells hold a NaN or an inf."}
+    return [notes[role] for trace in traces if (role := trace["meta"]["role"]) in notes]
+
+
+def _hover(value: str) -> str:
+    return f"%{{y}}, %{{x}}<br>{value}<extra></extra>"
 
 
 def colour_bar(title: str) -> Json:

@@ -40,8 +40,10 @@ HEAD_LOGIT = Measure(tables.HEADS, "max_logit", "largest logit")
 
 WRITE_RATIO = Measure(tables.RESIDUALS, "write_ratio", "‖f(x)‖ / ‖x‖", log=True)
 INFLUENCE = Measure(tables.RESIDUALS, "influence", "1 - cos(x, y)", log=True)
-FEATURE_REUSE = Measure(tables.RESIDUALS, "feature_reuse", "share from the skip path", keep="low")
-SKIP_SHARE = Measure(tables.RESIDUALS, "skip_share", "share through the skip path", keep="low")
+FEATURE_REUSE = Measure(
+    tables.RESIDUALS, "feature_reuse", "share from the skip connection", keep="low"
+)
+SKIP_SHARE = Measure(tables.RESIDUALS, "skip_share", "share of the gradient", keep="low")
 ACTIVATION = Measure(tables.RESIDUALS, "max_activation", "largest activation", log=True)
 STREAM_GRADIENT = Measure(tables.RESIDUALS, "grad_norm", "gradient norm", log=True)
 
@@ -52,14 +54,14 @@ TERM_GRADIENT = Measure(tables.OBJECTIVES, "grad_norm", "gradient norm", log=Tru
 TERM_COSINE = Measure(tables.OBJECTIVE_COSINES, "cosine", "cosine", signed=True)
 
 REWARD = Measure(tables.POLICY, "reward", "reward")
-KL = Measure(tables.POLICY, "kl", "KL (nats a token)")
+KL = Measure(tables.POLICY, "kl", "KL (nats per token)")
 CLIPPED = Measure(tables.POLICY, "clipped_share", "clip_ratio")
 POLICY_ENTROPY = Measure(tables.POLICY, "entropy", "entropy (nats)")
 POLICY_UPDATE = Measure(tables.POLICY, "update_ratio", "‖ΔW‖ / ‖W‖", log=True)
 TIED = Measure(tables.POLICY, "tied_share", "frac_reward_zero_std")
 TRUNCATED = Measure(tables.POLICY, "truncated_share", "completions/clipped_ratio")
 COMPLETION_LENGTH = Measure(tables.POLICY, "length", "completions/mean_length")
-SAMPLER_GAP = Measure(tables.POLICY, "sampler_gap", "nats a token")
+SAMPLER_GAP = Measure(tables.POLICY, "sampler_gap", "nats per token")
 REWARD_MEAN = Measure(tables.REWARDS, "mean", "mean")
 REWARD_SHARE = Measure(tables.REWARDS, "share", "share of the variance")
 REWARD_AND_LENGTH = Measure(tables.REWARDS, "length_correlation", "correlation", signed=True)
@@ -68,14 +70,16 @@ REPETITION = Measure(tables.GENERATIONS, "repetition", "repetition")
 CHOSEN_REWARD = Measure(tables.PREFERENCES, "chosen_reward", "chosen")
 MARGIN = Measure(tables.PREFERENCES, "margin", "margin over rejected")
 
-SHARPEST = Measure(tables.CURVATURE, "top", "top eigenvalue")
-FLATTEST = Measure(tables.CURVATURE, "bottom", "bottom eigenvalue")
-STABILITY = Measure(tables.CURVATURE, "stability", "rate times sharpness", log=True)
+SHARPEST = Measure(tables.CURVATURE, "top", "largest")
+FLATTEST = Measure(tables.CURVATURE, "bottom", "smallest")
+STABILITY = Measure(
+    tables.CURVATURE, "stability", "learning rate \N{MULTIPLICATION SIGN} sharpness", log=True
+)
 STABILITY_LIMIT = Measure(tables.CURVATURE, "stability_limit", "edge of stability", log=True)
 
 STEP_SECONDS = Measure(tables.MACHINE, "step_seconds", "training", log=True)
-LENS_SECONDS = Measure(tables.MACHINE, "lens_seconds", "the lens", log=True)
-THROUGHPUT = Measure(tables.MACHINE, "tokens_per_second", "tokens a second")
+LENS_SECONDS = Measure(tables.MACHINE, "lens_seconds", "trl-lens", log=True)
+THROUGHPUT = Measure(tables.MACHINE, "tokens_per_second", "tokens per second")
 TOKENS = Measure(tables.MACHINE, "tokens", "all")
 SUPERVISED = Measure(tables.MACHINE, "supervised_tokens", "supervised")
 HOST_MEMORY = Measure(tables.MACHINE, "host_memory_gib", "host")

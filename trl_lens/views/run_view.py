@@ -1,6 +1,6 @@
-"""A recording, with what charts ask of it worked out once."""
+"""A recording, with a cache of what the charts ask of it."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,12 +10,14 @@ from trl_lens.runs.envelopes import Envelope, Key, stride_for
 from trl_lens.runs.grouping import Selection
 from trl_lens.runs.layers import Layers, Place
 from trl_lens.runs.recording import Recording
+from trl_lens.runs.run_state import RunState, state_of
 from trl_lens.runs.segment import Span
 from trl_lens.runs.series import Series
 from trl_lens.schema import tables
-from trl_lens.schema.frames import Frame, is_missing
+from trl_lens.schema.frames import Frame
 from trl_lens.schema.table import Table
 from trl_lens.views.measures import Measure
+from trl_lens.views.plain_diagnosis import PlainDiagnosis
 from trl_lens.views.wire import Query
 
 T = TypeVar("T")
@@ -25,10 +27,29 @@ class RunView:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.name = recording.name
-        self._version = -1
+        self.plain_diagnosis = PlainDiagnosis(recording) if recording.is_plain else None
+        self._version, self._changes = -1, 0
         self._current: dict[Hashable, Any] = {}
         self._anatomy: Hashable = None
         self._series = Series(recording, Layers([], []))
+
+    @property
+    def version(self) -> int:
+        """Grows whenever anything that is shown of the run changes."""
+        return self.recording.version + self._changes
+
+    @property
+    def state(self) -> RunState:
+        return self.once(_state)
+
+    def check_state(self) -> None:
+        """A run that is killed changes its state without a new record."""
+        if self.state.is_live or self.state.kind == "unreachable":
+            self._changes += state_of(self.recording) != self.state
+
+    def diagnose_until(self, deadline: float) -> None:
+        if self.plain_diagnosis:
+            self._changes += self.plain_diagnosis.advance(deadline)
 
     @property
     def series(self) -> Series:
@@ -50,15 +71,20 @@ class RunView:
     def has(self, table: Table) -> bool:
         return self.recording.has(table)
 
-    def kept(self, names: Iterable[str], query: Query) -> list[str]:
-        """The parameters or layers that pass the filters."""
-        layers = self.layers
-        return [name for name in names if _passes(name, layers.place(name), query)]
+    def kept(self, names: Iterable[str], query: Query, *, with_tensors: bool = False) -> list[str]:
+        """The parameters or layers that pass the filters.
+
+        `with_tensors`: so does a layer that has a parameter which passes them.
+        """
+        place, holders = self.layers.place, set[str]()
+        if with_tensors and query.name:
+            holders = {place(name).layer for name in self.kept(self.layers.parameters, query)}
+        return [name for name in names if name in holders or _passes(name, place(name), query)]
 
     def once(self, work: Callable[..., T], *arguments: Hashable) -> T:
-        """`work(self, *arguments)`, which is done again only after the recording has grown."""
-        if self._version != self.recording.version:
-            self._version, self._current = self.recording.version, {}
+        """`work(self, *arguments)`, which is done again only after the run has changed."""
+        if self._version != self.version:
+            self._version, self._current = self.version, {}
         key = (work, *arguments)
         if key not in self._current:
             self._current[key] = work(self, *arguments)
@@ -82,19 +108,9 @@ class RunView:
         last = self.recording.last_step(table, step)
         return self.recording.first_step(table) if last is None else last
 
-    def records(self, table: Table, since: int | None = None) -> Iterator[dict[str, Any]]:
-        """A small table's rows, one by one. A number without a value is `None`."""
-        for frame in self.frames(table) if since is None else self.recording.stream(table, since):
-            for index, step in enumerate(frame.steps.tolist()):
-                for row in range(frame.rows):
-                    record: dict[str, Any] = {"step": step}
-                    for name, kind in table.columns.items():
-                        if kind.is_label:
-                            record[name] = frame.labels[name][row] if name in frame.labels else ""
-                        else:
-                            value = frame.column(name)[index, row]
-                            record[name] = None if is_missing(value) else float(value)
-                    yield record
+    def records(self, table: Table) -> list[dict[str, Any]]:
+        """All rows of a small table."""
+        return self.once(_records, table)
 
     def columns(self, table: Table, step: int, **where: str) -> dict[str, NDArray[Any]]:
         """One step's rows, by column. Of rows that were recorded twice, the later."""
@@ -135,6 +151,14 @@ def _frames(run: RunView, table: Table) -> list[Frame]:
     return run.recording.frames(table)
 
 
+def _records(run: RunView, table: Table) -> list[dict[str, Any]]:
+    return list(run.recording.records(table))
+
+
+def _state(run: RunView) -> RunState:
+    return state_of(run.recording)
+
+
 def _recent(run: RunView, table: Table) -> list[Frame]:
     return run.recording.frames(table, run.series.first_step_in_full(table))
 
@@ -144,7 +168,8 @@ def _options(run: RunView, table: Table, selection: Selection) -> list[str]:
 
 
 def _last_step(run: RunView) -> int:
-    ends = map(run.recording.last_step, (tables.STEPS, tables.METRICS, tables.SURFACE))
+    own = (tables.STEPS, tables.METRICS, tables.SURFACE)
+    ends = map(run.recording.last_step, (*own, tables.SCALARS) if run.recording.is_plain else own)
     return max(end or 0 for end in ends)
 
 

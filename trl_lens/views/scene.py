@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from trl_lens.runs.envelopes import stride_for
 from trl_lens.runs.grouping import Selection
 from trl_lens.schema.table import Table
 from trl_lens.views.run_view import RunView
-from trl_lens.views.wire import Choice, Figure, Follows, Query, Sheet
+from trl_lens.views.wire import Choice, Figure, Filter, Follows, Query, Sheet
 
 _POINTS_ACROSS = 400
+
+
+class NothingToDrawError(Exception):
+    """The message says why. A drawing that only lacks data returns `None` instead."""
 
 
 @dataclass
@@ -19,6 +23,9 @@ class Scene:
     query: Query
     everyone: Sequence[RunView]
     """All the runs that there are."""
+    overlays: bool = False
+    """Whether each line stands for a run, even if there is only one."""
+    context: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
     step: int | None = None
@@ -46,7 +53,7 @@ class Scene:
 
     def moment(self, table: Table) -> int | None:
         """The step of `table` that the cursor stands for."""
-        self.step = self.run.step_near(table, self.query.step)
+        self.step = self.context["step"] = self.run.step_near(table, self.query.step)
         return self.step
 
     def choose(self, key: str, options: Sequence[str], default: str | None = None) -> str:
@@ -62,8 +69,20 @@ class Scene:
         picked: dict[str, str] = {}
         for column in columns:
             options = self.run.options(table, column, **picked)
-            picked[column] = self.choose(column, options, default="block")
+            if column in ("block", "layer"):
+                picked[column] = self._choose_layer(options)
+            else:
+                picked[column] = self.choose(column, options, default="block")
+        self.context |= picked
         return tuple(picked.items())
+
+    def _choose_layer(self, options: Sequence[str]) -> str:
+        """All charts share this choice. A click on a tensor's row chooses that tensor's layer."""
+        layers, wish = self.run.layers, self.query.choices.get("block", "")
+        kept = self.run.kept(options, self.query, with_tensors=True)
+        first_block = next((name for name in kept if name in layers.blocks), None)
+        layer = layers.place(wish).layer
+        return self.choose("block", kept, default=layer if layer in kept else first_block)
 
 
 class Drawing(Protocol):
@@ -74,4 +93,14 @@ class Drawing(Protocol):
     @property
     def follows(self) -> Follows: ...
 
+    @property
+    def filters(self) -> Sequence[Filter]:
+        """Those that it applies."""
+
     def draw(self, scene: Scene) -> Figure | Sheet | None: ...
+
+
+def filters_for(table: Table) -> tuple[Filter, ...]:
+    """Only a parameter has a kind."""
+    by_block: tuple[Filter, ...] = ("tower", "blocks", "name")
+    return (*by_block, "kind") if "parameter" in table.columns else by_block

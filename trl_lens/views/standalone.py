@@ -8,7 +8,6 @@ from trl_lens.schema import tables
 from trl_lens.views.chart import Chart
 from trl_lens.views.charts import CHARTS
 from trl_lens.views.dashboard import Dashboard
-from trl_lens.views.details import parts_of
 from trl_lens.views.figures import Json, text
 from trl_lens.views.wire import Panel, Query, to_json
 
@@ -19,7 +18,7 @@ _LETTERS_IN_A_LINE = 80
 _OF_ONE_RUN = [
     chart
     for chart in CHARTS.values()
-    if not chart.compares and chart.drawing.table is not tables.METRICS
+    if chart.scope == "run" and chart.drawing.table is not tables.METRICS
 ]
 
 
@@ -29,7 +28,7 @@ def standalone_figures(
     """Each of the charts that the run has data for, by its key."""
     run = dashboard.runs[name]
     for chart in charts:
-        for part in parts_of(chart, run):
+        for part in chart.parts_in(run):
             panel = dashboard.panel(chart.name, Query([name], part=part))
             panels = {part: panel}
             # Nothing can be chosen in W&B, so each plane and each branch gets a panel.

@@ -14,6 +14,11 @@ def step_axis(scene: Scene) -> Json:
     return axis("step", range=[first, last + 0.5], exponentformat="SI", hoverformat=",.0f")
 
 
+def along_steps(figure_layout: Json) -> Json:
+    """Tell the frontend that the cursor can be drawn across it."""
+    return figure_layout | {"meta": {"along_steps": True}}
+
+
 def with_events(figure_layout: Json, scene: Scene) -> Json:
     """Mark where the run was resumed, was steered or failed."""
     first, last = scene.span
@@ -35,7 +40,7 @@ def with_events(figure_layout: Json, scene: Scene) -> Json:
         | {"font": {"size": 10, "color": "#fff"}, "bgcolor": "rgba(70, 76, 88, 0.8)"}
         for e in marked
     ]
-    return {**figure_layout, "shapes": shapes, "annotations": labels}
+    return along_steps(figure_layout) | {"shapes": shapes, "annotations": labels}
 
 
 def _event_label(event: Json) -> str:

@@ -1,4 +1,4 @@
-"""The trials of a search, from their runs."""
+"""The trials of a sweep, from their runs."""
 
 import math
 from collections import defaultdict
@@ -18,12 +18,16 @@ _POINTS_OF_A_CURVE = 20
 
 @dataclass(frozen=True)
 class Setting:
-    shown: str
+    value: str
     is_range: bool
     position: float
     """From 0 to 1 along its range or its choices."""
     importance: float
     """As it stood when the trial ended. NaN if it is not known."""
+
+    @property
+    def shown(self) -> str:
+        return brief(float(self.value)) if self.is_range else self.value
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,14 @@ class Trial:
     """Steps, and a running mean there of the loss, or of the reward with its sign turned."""
     jitter: float
     """The root mean square change of the gradient norm's logarithm from step to step."""
+
+    @property
+    def row(self) -> dict[str, object]:
+        """For an export."""
+        result = self.metric if self.outcome == "finished" else "forecast"
+        settings = {name: setting.value for name, setting in self.settings.items()}
+        own = {"run": self.run, "trial": self.number, "outcome": self.outcome, "steps": self.steps}
+        return settings | own | {result: self.value}
 
     def steps_to(self, level: float) -> int | None:
         steps, values = self.curve
@@ -84,7 +96,7 @@ class Sweep:
         return {}
 
     @cached_property
-    def race(self) -> list[tuple[Trial, int]]:
+    def speeds(self) -> list[tuple[Trial, int]]:
         """The finished trials that got as far as their median did, and the steps that it took."""
         curves = [t for t in self.finished if len(t.curve[1]) and math.isfinite(t.jitter)]
         level = float(np.median([trial.curve[1][-1] for trial in curves])) if curves else 0.0
@@ -95,29 +107,37 @@ class Sweep:
             settings = ", ".join(f"{name}={each.shown}" for name, each in best.settings.items())
             result = f"{self.metric} {brief(best.value or 0, 5)}"
             yield f"Best: trial {best.number}, {result}, {settings}."
-        if self.race:
-            fastest, steps = min(self.race, key=lambda entry: entry[1])
-            stablest = min((trial for trial, _ in self.race), key=lambda trial: trial.jitter)
-            yield f"Fastest: trial {fastest.number}, level with the median's end at step {steps:,}."
+        if self.speeds:
+            fastest, steps = min(self.speeds, key=lambda entry: entry[1])
+            stablest = min((trial for trial, _ in self.speeds), key=lambda trial: trial.jitter)
+            yield f"Fastest: trial {fastest.number} reached the median result at step {steps:,}."
             yield f"Most stable: trial {stablest.number}, with a jitter of {stablest.jitter:.2g}."
         if shares := [f"{name} {share:.0%}" for name, share in self.importances.items()]:
             yield f"Importance: {', '.join(shares)}."
 
 
 def sweeps_in(runs: Iterable[RunView]) -> dict[str, Sweep]:
-    """By the folder that holds the trials, or by the search's name if that is the log directory."""
     trials = defaultdict(list)
     for run in runs:
         if trial := run.once(_trial_of, run.name):
-            trials[run.name.rpartition("/")[0] or trial.sweep].append(trial)
+            trials[sweep_name(run)].append(trial)
     return {n: Sweep(n, sorted(own, key=lambda t: t.number)) for n, own in trials.items()}
 
 
+def sweep_name(run: RunView) -> str:
+    """The folder that holds the trials, or the sweep's own name if that is the log directory."""
+    rows = run.records(tables.TRIAL)
+    return (run.name.rpartition("/")[0] or str(rows[-1]["sweep"])) if rows else ""
+
+
 def _trial_of(run: RunView, name: str) -> Trial | None:
-    rows, settings = list(run.records(tables.TRIAL)), run.frames(tables.TRIAL_SETTINGS)
+    rows, settings = run.records(tables.TRIAL), run.frames(tables.TRIAL_SETTINGS)
     if not rows or not settings:
         return None
     row = rows[-1]
+    # A trial that died says so only once another process of the sweep has noticed.
+    if row["outcome"] == "running" and run.state.kind in ("killed", "unreachable", "failed"):
+        row = row | {"outcome": "interrupted", "reason": run.state.reason}
     with np.errstate(all="ignore"):
         changes = np.diff(np.log(_series(run.frames(tables.STEPS), "grad_norm")[1]))
     changes = changes[np.isfinite(changes)]
@@ -137,10 +157,7 @@ def _trial_of(run: RunView, name: str) -> Trial | None:
 def _settings(frame: Frame) -> dict[str, Setting]:
     numbers = (frame.column(c)[-1].tolist() for c in ("is_range", "position", "importance"))
     rows = zip(frame.labels["name"], frame.labels["value"], *numbers, strict=True)
-    return {
-        name: Setting(brief(float(value)) if is_range else value, bool(is_range), *rest)
-        for name, value, is_range, *rest in rows
-    }
+    return {name: Setting(value, bool(is_range), *rest) for name, value, is_range, *rest in rows}
 
 
 def _curve(run: RunView) -> tuple[Floats, Floats]:

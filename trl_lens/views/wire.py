@@ -7,10 +7,15 @@ from typing import Annotated, Any, Literal, Required, TypedDict
 import pydantic_core
 from pydantic import Field
 
+from trl_lens.runs.run_state import Kind
+
 MOST_RUNS = 24
 """How many runs one chart overlays."""
 
 Step = Annotated[int, Field(ge=0, le=2**53)]
+Filter = Literal["tower", "blocks", "kind", "name"]
+Scope = Literal["run", "overlay", "pair", "sweep"]
+"""Which runs a chart shows: the selected one, all ticked ones, two, or the trials of its sweep."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,7 @@ class Query:
     __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
 
     runs: Annotated[list[str], Field(min_length=1, max_length=MOST_RUNS)]
-    """The run in focus, then those that it is compared with."""
+    """The selected run, then those that it is compared with."""
     first: Step | None = None
     last: Step | None = None
     step: Step | None = None
@@ -34,7 +39,7 @@ class Query:
     """Which of a repeated chart's cards this is."""
     choices: dict[str, str] = field(default_factory=dict)
     since: Step | None = None
-    """The asker has the steps before this one, and needs only the rest."""
+    """The client has the steps before this one, and needs only the rest."""
 
 
 class Follows(StrEnum):
@@ -48,7 +53,7 @@ class Follows(StrEnum):
 class Meta(TypedDict, total=False):
     """What a trace is for. plotly carries this along as the trace's `meta`."""
 
-    role: Required[Literal["line", "spread", "broken", "map", "path", "cursor", "fixed"]]
+    role: Required[Literal["line", "spread", "broken", "zero", "map", "path", "cursor", "fixed"]]
     run: str
     """Set where runs are overlaid, so that a run keeps its colour."""
     member: list[str]
@@ -56,6 +61,13 @@ class Meta(TypedDict, total=False):
     log: bool
     """A map's `z` is the base 10 logarithm of its values."""
     diverging: bool
+    fields: dict[str, str]
+    """For the export: each column that an attribute of the trace holds, such as `{"step": "x"}`."""
+    values: dict[str, Any]
+    """For the export: the other columns, each one value or one for each point.
+
+    A trace with neither is decoration, and is not exported.
+    """
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,12 @@ class Span:
     role: str = ""
     special: bool = False
     tokens: int = 1
+    value: float | None = None
+    """The number that the text rounds, for sorting and for the export."""
+    run: str = ""
+    """The run that a click selects."""
+    step: int | None = None
+    """The step to which a click moves the cursor."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +109,8 @@ class Choice:
     key: str
     options: list[str]
     chosen: str
+    unavailable: list[str] = field(default_factory=list)
+    """The options that a report does not hold."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +126,8 @@ class Panel:
     stride: int | None
     """How many steps share a point, in a chart along the steps."""
     sheet: Sheet | None = None
+    context: dict[str, Any] = field(default_factory=dict)
+    """For the export: what all its points share, such as the run, the step and the block."""
 
 
 @dataclass(frozen=True)
@@ -119,10 +141,14 @@ class Card:
     size: Literal["third", "half", "full", "tall"]
     follows: Follows
     layered: bool
-    """Whether the filters of layers bear on it."""
+    """Whether any of the layer filters applies to it."""
+    filters: list[Filter]
     compares: bool
+    scope: Scope
     picks: dict[str, str]
-    """The choice that a click sets, by the axis that names it."""
+    """The choice that a click sets, by the attribute of the point that names it."""
+    leads_to: str
+    """The chart that shows more of the chosen block."""
     without_webgl: str
     """The chart to draw in its place, if this one needs WebGL."""
 
@@ -139,6 +165,10 @@ class View:
     title: str
     cards: list[Card]
     absent: list[Absence]
+    group: str
+    """The user's question that it helps to answer."""
+    least_runs: int
+    overlays: bool
 
 
 @dataclass(frozen=True)
@@ -160,6 +190,8 @@ class Finding:
     evidence: str
     fix: str
     view: str
+    chart: str
+    """With `view`, where its evidence is."""
     block: str
 
 
@@ -190,6 +222,24 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """What a run did with an order."""
+
+    step: int
+    obeyed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Status:
+    kind: Kind
+    reason: str
+    is_live: bool
+    written_at: float
+    """The time of its last record, in seconds since 1970, or 0 if that is not known."""
+
+
+@dataclass(frozen=True)
 class Details:
     """All about one run that is not a chart."""
 
@@ -204,6 +254,8 @@ class Details:
     kinds: list[str]
     depth: int
     steerable: bool
+    convergence: Verdict
+    answers: list[Answer]
 
 
 @dataclass(frozen=True)
@@ -212,6 +264,7 @@ class Listing:
 
     name: str
     state: Literal["unfinished", "finished", "failed"]
+    """Whether it recorded its end. `status` says more."""
     last_step: int
     severity: str
     """Of its worst finding."""
@@ -221,6 +274,12 @@ class Listing:
     settings: dict[str, str]
     """Only those in which the runs differ."""
     verdict: Verdict
+    id: str
+    """It stays the same when a newer run in the same folder takes the name."""
+    status: Status
+    sweep: str = ""
+    shared: int = 0
+    """Which of the index's `shared_settings` has the rest of its settings."""
 
 
 @dataclass(frozen=True)
@@ -233,6 +292,7 @@ class Index:
     can_steer: bool = False
     progress: float = 0
     """While loading, the share that has been read."""
+    shared_settings: list[dict[str, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -242,8 +302,10 @@ class Entry:
     chart: str
     part: str
     run: str
-    """Empty if the panel overlays all runs."""
+    """For a chart of a sweep, the sweep's name. An overlay has an entry for each run."""
     panel: Panel
+    against: str = ""
+    """The second run of a pair."""
 
 
 @dataclass(frozen=True)
@@ -253,6 +315,7 @@ class Archive:
     index: Index
     details: list[Details]
     entries: list[Entry]
+    written_at: float
 
 
 def to_json(message: object) -> bytes:

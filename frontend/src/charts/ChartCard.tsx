@@ -1,10 +1,13 @@
 import { useEffect, useMemo, useRef, useState } from "preact/hooks";
+import { ignoredBy } from "../data/query";
+import { details, view } from "../data/selection";
 import type { Source } from "../data/source";
-import { colourOf, focused } from "../data/store";
+import { colourOf } from "../data/store";
 import type { Card, Panel } from "../data/wire";
-import { state } from "../state";
+import { navigate, state, target } from "../state";
+import { fitsLogAxis } from "./axes";
 import { Choices } from "./Choices";
-import { downloadCsv, downloadPng } from "./download";
+import { Exports } from "./Exports";
 import { type Drawing, tracesOf } from "./figure";
 import { Legend } from "./Legend";
 import { Plot } from "./Plot";
@@ -18,7 +21,7 @@ export function ChartCard({ source, card }: { source: Source; card: Card }) {
   const [drawn, setDrawn] = useState<Drawing>();
   const { panel, error, current } = usePanel(source, card, visible);
   const [hidden, setHidden] = useState<string[]>([]);
-  const drawing = useDrawing(panel, hidden);
+  const drawing = useDrawing(card, panel, hidden);
 
   // A card that is out of sight neither fetches nor draws.
   useEffect(() => {
@@ -27,34 +30,26 @@ export function ChartCard({ source, card }: { source: Source; card: Card }) {
     return () => observer.disconnect();
   }, []);
 
-  const shown = visible ? drawing : drawing && drawn;
-  const name =
-    [focused.value?.name, card.chart, card.part].join(" ").match(/\w+/g)?.join("-") ?? "";
-  const savePng = () => {
-    const plot = element.current?.querySelector<HTMLElement>(".plot");
-    if (plot) downloadPng(plot, card.title, !!drawing?.layout.showlegend, name);
-  };
+  const isTarget = target.value?.chart === card.chart;
+  useEffect(() => {
+    if (isTarget) element.current?.scrollIntoView({ block: "nearest" });
+  }, [isTarget && target.value]);
 
+  const shown = visible ? drawing : drawing && drawn;
+  const hasContent = !!(shown || panel?.sheet);
+  const notes = error ?? panel?.notes.join(" ");
+  const { run, plane, sweep } = panel?.context ?? {};
   return (
     <section
       ref={element}
-      class={`card ${card.size}`}
+      class={`card ${card.size}${isTarget ? " target" : ""}`}
       data-chart={card.chart}
       aria-label={card.title}
       aria-busy={!current || drawn !== (drawing ?? drawn)}
     >
       <header>
         <h2 title={card.title}>{card.title}</h2>
-        {panel?.figure && (
-          <div class="exports">
-            <button type="button" onClick={savePng}>
-              PNG
-            </button>
-            <button type="button" onClick={() => downloadCsv(panel.figure as Drawing, name)}>
-              CSV
-            </button>
-          </div>
-        )}
+        {panel && hasContent && <Exports card={card} panel={panel} element={element} />}
       </header>
       <p class="reading">{card.reading}</p>
       {panel && <Choices panel={panel} />}
@@ -63,19 +58,47 @@ export function ChartCard({ source, card }: { source: Source; card: Card }) {
       )}
       <div class="canvas">
         {shown ? (
-          <Plot card={card} drawing={shown} onDrawn={setDrawn} />
+          <Plot
+            card={card}
+            drawing={shown}
+            subject={`${run} ${plane} ${sweep}`}
+            onDrawn={setDrawn}
+          />
         ) : panel?.sheet ? (
           <SheetView sheet={panel.sheet} />
         ) : (
-          <p class="nothing">{error ?? panel?.notes.join(" ") ?? "Loading…"}</p>
+          <p class="nothing">{notes ?? "Loading…"}</p>
         )}
       </div>
-      <p class="notes">{(shown || panel?.sheet) && (error ?? panel?.notes.join(" "))}</p>
+      <p class="notes">
+        {panel && hasContent && [notes, ...notApplied(card, panel)].join(" ")}
+        {hasContent && <Link card={card} />}
+      </p>
     </section>
   );
 }
 
-function useDrawing(panel: Panel | undefined, hidden: string[]): Drawing | undefined {
+function notApplied(card: Card, panel: Panel): string[] {
+  const isLinear = (panel.figure as Drawing | null)?.layout.yaxis?.type === "linear";
+  const refusesLog = state.scale.value === "log" && isLinear && !fitsLogAxis(tracesOf(panel));
+  const reason = "The axis is linear, because some values are zero or negative.";
+  return [...ignoredBy(card), ...(refusesLog ? [reason] : [])];
+}
+
+/** From a map to the tensors of the layer that was clicked. */
+function Link({ card: { leads_to } }: { card: Card }) {
+  const { block } = state.choices.value;
+  const views = [view.value, ...(details.value?.views ?? [])];
+  const home = views.find((each) => each?.cards.some((card) => card.chart === leads_to));
+  if (!block || !home) return null;
+  return (
+    <button type="button" class="link" onClick={() => navigate({ view: home.name }, leads_to)}>
+      Show the tensors of {block}
+    </button>
+  );
+}
+
+function useDrawing(card: Card, panel: Panel | undefined, hidden: string[]): Drawing | undefined {
   const roles = new Set(panel && tracesOf(panel).map((trace) => trace.meta.role));
   const look = {
     scale: state.scale.value,
@@ -87,7 +110,8 @@ function useDrawing(panel: Panel | undefined, hidden: string[]): Drawing | undef
     colourOf,
   };
   return useMemo(
-    () => (panel?.figure ? styled(panel.figure as Drawing, look) : undefined),
+    () =>
+      panel?.figure ? styled(panel.figure as Drawing, { ...look, picks: card.picks }) : undefined,
     [panel, ...Object.values(look)],
   );
 }

@@ -10,13 +10,14 @@ export function Choices({ panel }: { panel: Panel }) {
   if (!choices.length && !moment) return null;
   return (
     <div class="choices">
-      {choices.map(({ key, options, chosen }) => (
+      {choices.map(({ key, options, chosen, unavailable }) => (
         <label key={key}>
           {LABELS[key] ?? key}
           <select value={chosen} onChange={(event) => choose({ [key]: event.currentTarget.value })}>
             {options.map((option) => (
-              <option key={option} value={option}>
+              <option key={option} value={option} disabled={unavailable.includes(option)}>
                 {option || "all"}
+                {unavailable.includes(option) && " (not in this report)"}
               </option>
             ))}
           </select>
@@ -27,11 +28,11 @@ export function Choices({ panel }: { panel: Panel }) {
   );
 }
 
-/** Which head or expert stands out among its neighbours. */
+/** Which head or expert is highlighted. */
 function memberChoice(panel: Panel): Choice[] {
   const members = tracesOf(panel).flatMap(({ meta }) => (meta.member ? [meta.member] : []));
   const key = members[0]?.[0];
   if (!key) return [];
   const options = [...new Set(["", ...members.map(([, index = ""]) => index)])];
-  return [{ key, options, chosen: state.choices.value[key] ?? "" }];
+  return [{ key, options, chosen: state.choices.value[key] ?? "", unavailable: [] }];
 }

@@ -1,4 +1,5 @@
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
+import { select } from "../data/selection";
 import type { Card } from "../data/wire";
 import { dark } from "../host";
 import { choose, state, update } from "../state";
@@ -9,10 +10,12 @@ import { themed } from "./themed";
 interface Props {
   card: Card;
   drawing: Drawing;
+  /** The reader's zoom is kept for as long as this stays the same. */
+  subject: string;
   onDrawn(drawing: Drawing): void;
 }
 
-export function Plot({ card, drawing, onDrawn }: Props) {
+export function Plot({ card, drawing, subject, onDrawn }: Props) {
   const element = useRef<HTMLDivElement>(null);
   const listening = useRef(false);
   const [width, setWidth] = useState(0);
@@ -33,13 +36,13 @@ export function Plot({ card, drawing, onDrawn }: Props) {
     const plot = element.current;
     if (!plot || !width) return;
     const layout = themed(drawing.layout, isDark);
-    // plotly keeps the reader's zoom and camera for as long as `uirevision` stays the same.
     Object.assign(layout, {
       width,
       height: plot.clientHeight,
-      uirevision: "kept",
+      uirevision: subject,
       showlegend: false,
     });
+    if (layout.scene) Object.assign(layout.scene, { uirevision: "kept" }, savedCamera(card));
     const ranged = card.follows === "steps";
     if (ranged) {
       layout.hoverdistance = -1;
@@ -53,7 +56,7 @@ export function Plot({ card, drawing, onDrawn }: Props) {
       doubleClick: ranged ? false : "reset",
     };
     Plotly.react(plot, { data: drawing.data, layout, config }).then((drawn) => {
-      if (!listening.current) listen(drawn, card, isAlongSteps(layout));
+      if (!listening.current) listen(drawn, card, layout);
       listening.current = true;
       onDrawn(drawing);
     });
@@ -77,8 +80,27 @@ function Cursor({ layout: { xaxis, margin } }: { layout: Layout }) {
   return <div class="cursor" style={{ left, top: `${margin.t}px`, bottom: `${margin.b}px` }} />;
 }
 
-function listen(plot: PlotElement, card: Card, alongSteps: boolean): void {
-  plot.on("plotly_click", ({ points: [point] }) => point && pick(point, card, alongSteps));
+function savedCamera(card: Card): object {
+  try {
+    return { camera: JSON.parse(state.cameras.peek()[card.chart] ?? "") };
+  } catch {
+    return {};
+  }
+}
+
+function listen(plot: PlotElement, card: Card, layout: Layout): void {
+  if (layout.scene) {
+    plot.on("plotly_relayout", ({ "scene.camera": camera }) => {
+      if (!camera) return;
+      const rounded = (_: string, value: unknown) =>
+        typeof value === "number" ? Number(value.toFixed(3)) : value;
+      const { eye, center } = camera as Record<string, object>;
+      const saved = JSON.stringify({ eye, center }, rounded);
+      update({ cameras: { ...state.cameras.peek(), [card.chart]: saved } });
+    });
+    return; // In three dimensions, plotly takes every drag for a click too.
+  }
+  plot.on("plotly_click", ({ points: [point] }) => point && pick(point, card, layout));
   if (card.follows !== "steps") return;
   plot.on("plotly_doubleclick", () => update({ first: null, last: null }));
   plot.on("plotly_relayout", (changes) => {
@@ -88,10 +110,15 @@ function listen(plot: PlotElement, card: Card, alongSteps: boolean): void {
   });
 }
 
-function pick(point: Point, card: Card, alongSteps: boolean): void {
-  const exact = typeof point.text === "number" ? point.text : point.x;
-  if (alongSteps) update({ step: Math.round(Number(exact)) });
-  for (const [axis, key] of Object.entries(card.picks)) {
-    choose({ [key]: unescaped(String(axis === "x" ? point.x : point.y)) });
+function pick(point: Point, card: Card, layout: Layout): void {
+  const read = (attribute: string) => point[attribute as keyof Point];
+  if (isAlongSteps(layout)) {
+    update({ step: Math.round(Number(read(point.data.meta.fields?.step ?? "x"))) });
+  }
+  for (const [attribute, key] of Object.entries(card.picks)) {
+    if (read(attribute) === undefined) continue;
+    const name = unescaped(String(read(attribute)));
+    if (key === "run") select(name);
+    else choose({ [key]: name });
   }
 }

@@ -3,13 +3,17 @@ import { escaped, hasCells, type Layout, type Trace, type Value } from "./figure
 
 export const ACCENT = "#f57c00";
 
-/** A logarithmic axis is used only where it would drop no negative value. */
+/** Whether a logarithmic axis has a place for every value. */
+export function fitsLogAxis(data: Trace[]): boolean {
+  const values = data.flatMap((trace) => (trace.yaxis ? [] : (trace.y as Value[])));
+  return data.some(hasCells) || values.every((value) => value === null || value > 0);
+}
+
 export function scaled(layout: Layout, data: Trace[], scale: string): Layout {
-  if (scale === "auto" || scale === layout.yaxis?.type || data.some(hasCells)) return layout;
-  const values = data.flatMap((trace) => trace.y as Value[]).map((value) => value ?? 0);
-  const loggable = values.some((value) => value > 0) && values.every((value) => value >= 0);
-  const type = scale === "log" && loggable ? "log" : "linear";
-  return { ...layout, yaxis: { ...layout.yaxis, type, range: undefined } };
+  const { yaxis } = layout;
+  if (scale === "auto" || scale === yaxis?.type || yaxis?.visible === false) return layout;
+  if (data.some(hasCells) || (scale === "log" && !fitsLogAxis(data))) return layout;
+  return { ...layout, yaxis: { ...yaxis, type: scale, range: undefined } };
 }
 
 /** Over one or two decades plotly labels every digit, and the labels collide. */
@@ -27,11 +31,12 @@ export function withChoiceMarked(
   layout: Layout,
   data: Trace[],
   choices: Record<string, string>,
+  picks: Record<string, string>,
 ): Layout {
   const rows = data.find((trace) => trace.type === "heatmap")?.y ?? [];
   const row = choices.block ? rows.indexOf(escaped(choices.block)) : -1;
   if (row < 0) return layout;
-  const column = Number.parseInt(choices[layout.xaxis?.title?.text ?? ""] ?? "", 10);
+  const column = Number.parseInt(choices[picks.x ?? ""] ?? "", 10);
   const across =
     column >= 0 ? { x0: column - 0.5, x1: column + 0.5 } : { xref: "paper", x0: 0, x1: 1 };
   const line = { color: ACCENT, width: 2.5 };

@@ -1,18 +1,20 @@
+import type { Panel } from "../data/wire";
 import { toCsv } from "./csv";
 import { type Drawing, escaped } from "./figure";
 import { Plotly } from "./plotly";
 
 const TITLE_PIXELS = 40;
 
-export function downloadCsv(drawing: Drawing, name: string): void {
-  const url = URL.createObjectURL(new Blob([toCsv(drawing)], { type: "text/csv" }));
+export function downloadCsv(panel: Panel, name: string): void {
+  const url = URL.createObjectURL(new Blob([toCsv(panel)], { type: "text/csv" }));
   save(url, `${name}.csv`);
   URL.revokeObjectURL(url);
 }
 
 /** The plot as it stands, camera and zoom included, under its title. */
-export async function downloadPng(
+export async function downloadPicture(
   plot: HTMLElement,
+  format: "png" | "svg",
   title: string,
   keyed: boolean,
   name: string,
@@ -25,7 +27,8 @@ export async function downloadPng(
   const legend = (keyed || runs) && { showlegend: true, margin: { ...margin, autoexpand: true } };
   const picture = { data, layout: { ...layout, margin, title: heading, ...legend } };
   const size = { width: Math.max(plot.clientWidth, 720), height: plot.clientHeight + TITLE_PIXELS };
-  save(await Plotly.toImage(picture, { format: "png", scale: 2, ...size }), `${name}.png`);
+  const scale = format === "png" ? 2 : 1;
+  save(await Plotly.toImage(picture, { format, scale, ...size }), `${name}.${format}`);
 }
 
 function save(href: string, download: string): void {

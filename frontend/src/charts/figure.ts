@@ -42,6 +42,7 @@ export type Axes = { xaxis?: Axis; yaxis?: Axis; zaxis?: Axis };
 
 export type Layout = Axes & {
   scene?: Axes;
+  meta?: { along_steps: boolean };
   margin: { l: number; r: number; t: number; b: number };
   [attribute: string]: unknown;
 };
@@ -57,13 +58,12 @@ export function hasCells(trace: Trace): trace is Cells {
 }
 
 export function isAlongSteps(layout: Layout): boolean {
-  return layout.xaxis?.title?.text === "step";
+  return !!layout.meta?.along_steps;
 }
 
-/** What a cell of a map measured. A logarithm below every float32's stands for zero. */
+/** What a cell of a map measured. */
 export function cellValue(trace: Cells, z: Value): Value {
-  if (z === null || !trace.meta.log) return z;
-  return z < -45 ? 0 : 10 ** z;
+  return z === null || !trace.meta.log ? z : Number((10 ** z).toPrecision(5));
 }
 
 /** Names reach plotly escaped, since it reads markup in them. */

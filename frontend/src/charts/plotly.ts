@@ -4,13 +4,14 @@ import core from "plotly.js/lib/core";
 import heatmap from "plotly.js/lib/heatmap";
 import scatter3d from "plotly.js/lib/scatter3d";
 import surface from "plotly.js/lib/surface";
-import type { Drawing } from "./figure";
+import type { Drawing, Trace } from "./figure";
 
 export type Point = {
   x: number | string;
   y: number | string;
   customdata?: number | string;
   text?: number | string;
+  data: Trace;
 };
 
 export interface PlotElement extends HTMLDivElement {

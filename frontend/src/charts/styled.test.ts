@@ -8,6 +8,7 @@ const usual: Look = {
   colours: "Viridis",
   smoothing: 0,
   choices: {},
+  picks: {},
   hidden: [],
   step: null,
   colourOf: () => "red",
@@ -23,16 +24,17 @@ function line(y: number[], head?: number): Points {
   return { type: "scatter", mode: "lines", name: `head ${head}`, meta, x: [...y.keys()], y };
 }
 
-test("a logarithmic axis is refused where it would hide negative values", () => {
+test("a logarithmic axis is refused where it has no place for a value", () => {
   expect(draw([line([1, 2])], { scale: "log" }).layout.yaxis?.type).toBe("log");
   expect(draw([line([1, -2])], { scale: "log" }).layout.yaxis?.type).toBe("linear");
+  expect(draw([line([1, 0])], { scale: "log" }).layout.yaxis?.type).toBe("linear");
 });
 
 test("many heads become one trace that keeps every value, behind the chosen one", () => {
   const heads = [...Array(64).keys()].map((head) => line([head, head + 0.5], head));
-  const [crowd, chosen, ...rest] = draw(heads, { choices: { head: "7" } }).data;
+  const [others, chosen, ...rest] = draw(heads, { choices: { head: "7" } }).data;
   expect([chosen?.y, rest]).toEqual([[7, 7.5], []]);
-  expect(crowd?.y.filter((value) => value !== null)).toHaveLength(63 * 2);
+  expect(others?.y.filter((value) => value !== null)).toHaveLength(63 * 2);
   expect(draw(heads.slice(0, 4), {}).data).toHaveLength(4);
 });
 

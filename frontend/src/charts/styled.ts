@@ -1,7 +1,6 @@
 /** What the reader can change at once, without asking for data: scale, colours and smoothing. */
 
 import { ACCENT, scaled, withCalmTicks, withChoiceMarked } from "./axes";
-import { withCrowdMerged } from "./crowd";
 import {
   type Cells,
   cellValue,
@@ -11,6 +10,7 @@ import {
   type Trace,
   type Value,
 } from "./figure";
+import { withOthersMerged } from "./members";
 import { smoothed } from "./smoothing";
 
 export interface Look {
@@ -19,6 +19,7 @@ export interface Look {
   /** From 0 to 99. */
   smoothing: number;
   choices: Record<string, string>;
+  picks: Record<string, string>;
   /** The names of the traces that the reader has switched off. */
   hidden: string[];
   step: number | null;
@@ -36,7 +37,7 @@ export const COLOURS: Record<string, unknown> = {
 
 export function styled({ data, layout }: Drawing, look: Look): Drawing {
   return {
-    data: withCrowdMerged(data, look.choices).flatMap((trace): Trace[] => {
+    data: withOthersMerged(data, look.choices).flatMap((trace): Trace[] => {
       if (hasCells(trace)) return [styledCells(trace, look)];
       if (look.hidden.includes(trace.name)) return [{ ...coloured(trace, look), visible: false }];
       if (trace.meta.role === "cursor") return [onPaths(trace, data, look.step)];
@@ -46,6 +47,7 @@ export function styled({ data, layout }: Drawing, look: Look): Drawing {
       withCalmTicks(scaled(layout, data, look.scale), data),
       data,
       look.choices,
+      look.picks,
     ),
   };
 }
@@ -55,8 +57,8 @@ function styledCells(trace: Cells, look: Look): Cells {
   const recoloured = { ...trace, colorscale: COLOURS[look.colours] ?? "Viridis" };
   if (!trace.meta.log) return recoloured;
   const values = trace.z.map((row) => row.map((z) => cellValue(trace, z)));
-  const step = trace.text ? "step %{text}" : "%{x}";
-  const showing = (field: string) => `%{y}, ${step}<br>%{${field}:.3~g}<extra></extra>`;
+  const [place] = String(trace.hovertemplate).split("<br>");
+  const showing = (field: string) => `${place}<br>%{${field}:.4~g}<extra></extra>`;
   if (look.scale !== "linear") {
     return { ...recoloured, customdata: values, hovertemplate: showing("customdata") };
   }

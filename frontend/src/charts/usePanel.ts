@@ -1,7 +1,8 @@
 import { useEffect, useRef, useState } from "preact/hooks";
+import { queryOf, runsOf } from "../data/query";
 import type { Source } from "../data/source";
 import { resumeAt, splice } from "../data/splice";
-import { queryOf, runsOf, trouble } from "../data/store";
+import { trouble } from "../data/store";
 import type { Card, Panel, Query } from "../data/wire";
 
 interface Wish {
@@ -20,8 +21,8 @@ interface Answer extends Wish {
 /** A card's panel, kept up to date while `wanted`. At most one request is under way at a time. */
 export function usePanel(source: Source, card: Card, wanted: boolean) {
   const [query, runs] = [queryOf(card), runsOf(card)];
-  const subject = JSON.stringify([query, runs.map((run) => run.started)]);
-  // Trouble that comes or clears is a reason to ask again.
+  const subject = JSON.stringify([query, runs.map((run) => [run.id, run.started])]);
+  // An error that comes or clears is a reason to ask again.
   const edition = JSON.stringify([subject, runs.map((run) => run.version), trouble.value]);
   const [answer, setAnswer] = useState<Answer>();
   const asking = useRef(false);

@@ -1,13 +1,17 @@
 import type { Source } from "./source";
 
 export const httpSource: Source = {
-  live: true,
+  writtenAt: null,
   index: () => get("index", {}),
   details: (run) => get("details", { run }),
+  cards: (view, runs) => get("cards", [["view", view], ...runs.map((run) => ["run", run])]),
   panel: (card, query) => get("panel", { chart: card.chart, query: JSON.stringify(query) }),
 };
 
-function get<Reply>(route: string, parameters: Record<string, string>): Promise<Reply> {
+function get<Reply>(
+  route: string,
+  parameters: Record<string, string> | string[][],
+): Promise<Reply> {
   return ask(`${route}?${new URLSearchParams(parameters)}`);
 }
 

@@ -17,7 +17,8 @@ function map(first: number, last: number, zmax = 1) {
 }
 
 function panel(data: Record<string, unknown>[], stride = 4): Panel {
-  return { figure: { data, layout: {} }, notes: [], choices: [], step: null, sheet: null, stride };
+  const blank = { notes: [], choices: [], step: null, sheet: null, context: {} };
+  return { ...blank, figure: { data, layout: {} }, stride };
 }
 
 test.each([line, map])("the old and the new make the whole", (trace) => {

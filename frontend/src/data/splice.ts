@@ -16,9 +16,13 @@ export function resumeAt(panel: Panel): number | null {
 /** `old` up to `since`, then `tail`. Null if the two do not fit, and the whole must be fetched. */
 export function splice(old: Panel, tail: Panel, since: number): Panel | null {
   if (!old.figure || !tail.figure || old.stride !== tail.stride) return null;
+  // A new zero has no place on a logarithmic axis.
+  if (isLogarithmic(old) && !isLogarithmic(tail)) return null;
   const earlier = tracesOf(old).filter(isAlongSteps);
   const later = tracesOf(tail).filter(isAlongSteps);
-  if (!later.every((next) => earlier.some((trace) => continues(trace, next)))) return null;
+  // The cells of a map are as wide as the gaps between them, so it must not have one.
+  const open = earlier.filter(({ type, x }) => type !== "heatmap" || Number(x.at(-1)) >= since);
+  if (!later.every((next) => open.some((trace) => continues(trace, next)))) return null;
   const data = earlier.map((trace) => {
     const head = cut(trace, (step) => step < since);
     const next = later.find((each) => continues(trace, each));
@@ -43,6 +47,10 @@ export function between(panel: Panel, first: number | null, last: number | null)
   );
   const xaxis = { ...layout.xaxis, range: [low, high] };
   return { ...panel, figure: { data, layout: { ...layout, xaxis } } };
+}
+
+function isLogarithmic(panel: Panel): boolean {
+  return (panel.figure?.layout as Layout | undefined)?.yaxis?.type === "log";
 }
 
 function isAlongSteps(trace: Trace): boolean {

@@ -18,11 +18,13 @@ export interface Query {
 export type Follows = "steps" | "cursor" | "nothing";
 
 export interface Meta {
-  role: "line" | "spread" | "broken" | "map" | "path" | "cursor" | "fixed";
+  role: "line" | "spread" | "broken" | "zero" | "map" | "path" | "cursor" | "fixed";
   run?: string;
   member?: string[];
   log?: boolean;
   diverging?: boolean;
+  fields?: Record<string, string>;
+  values?: Record<string, unknown>;
 }
 
 export interface Figure {
@@ -35,6 +37,9 @@ export interface Span {
   role: string;
   special: boolean;
   tokens: number;
+  value: number | null;
+  run: string;
+  step: number | null;
 }
 
 export interface Sheet {
@@ -46,6 +51,7 @@ export interface Choice {
   key: string;
   options: string[];
   chosen: string;
+  unavailable: string[];
 }
 
 export interface Panel {
@@ -55,6 +61,7 @@ export interface Panel {
   step: number | null;
   stride: number | null;
   sheet: Sheet | null;
+  context: Record<string, unknown>;
 }
 
 export interface Card {
@@ -65,8 +72,11 @@ export interface Card {
   size: "third" | "half" | "full" | "tall";
   follows: Follows;
   layered: boolean;
+  filters: ("tower" | "blocks" | "kind" | "name")[];
   compares: boolean;
+  scope: "run" | "overlay" | "pair" | "sweep";
   picks: Record<string, string>;
+  leads_to: string;
   without_webgl: string;
 }
 
@@ -80,6 +90,9 @@ export interface View {
   title: string;
   cards: Card[];
   absent: Absence[];
+  group: string;
+  least_runs: number;
+  overlays: boolean;
 }
 
 export interface Verdict {
@@ -99,6 +112,7 @@ export interface Finding {
   evidence: string;
   fix: string;
   view: string;
+  chart: string;
   block: string;
 }
 
@@ -125,6 +139,19 @@ export interface Tile {
   remark: string;
 }
 
+export interface Answer {
+  step: number;
+  obeyed: boolean;
+  detail: string;
+}
+
+export interface Status {
+  kind: "running" | "stalled" | "unreachable" | "killed" | "failed" | "stopped" | "finished" | "unknown";
+  reason: string;
+  is_live: boolean;
+  written_at: number;
+}
+
 export interface Details {
   name: string;
   views: View[];
@@ -137,6 +164,8 @@ export interface Details {
   kinds: string[];
   depth: number;
   steerable: boolean;
+  convergence: Verdict;
+  answers: Answer[];
 }
 
 export interface Listing {
@@ -148,6 +177,10 @@ export interface Listing {
   version: number;
   settings: Record<string, string>;
   verdict: Verdict;
+  id: string;
+  status: Status;
+  sweep: string;
+  shared: number;
 }
 
 export interface Index {
@@ -158,6 +191,7 @@ export interface Index {
   loading: boolean;
   can_steer: boolean;
   progress: number;
+  shared_settings: Record<string, string>[];
 }
 
 export interface Entry {
@@ -165,10 +199,12 @@ export interface Entry {
   part: string;
   run: string;
   panel: Panel;
+  against: string;
 }
 
 export interface Archive {
   index: Index;
   details: Details[];
   entries: Entry[];
+  written_at: number;
 }

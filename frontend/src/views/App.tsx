@@ -1,13 +1,17 @@
 import { useEffect } from "preact/hooks";
+import { activeFilters } from "../data/query";
+import { details, selected, view } from "../data/selection";
 import type { Source } from "../data/source";
-import { details, focused, index, trouble } from "../data/store";
-import type { View } from "../data/wire";
+import { index, trouble } from "../data/store";
 import { state, update } from "../state";
 import { Display, Filters } from "./Controls";
 import { Page } from "./Page";
 import { RunList } from "./RunList";
+import { RunState } from "./RunState";
 import { Steering } from "./Steering";
+import { Tabs, turnPage } from "./Tabs";
 import { playing, stepBy, Timeline } from "./Timeline";
+import { Welcome } from "./Welcome";
 
 export function App({ source }: { source: Source }) {
   useEffect(() => {
@@ -16,33 +20,33 @@ export function App({ source }: { source: Source }) {
   }, []);
 
   if (!index.value?.runs.length) return <Welcome />;
-  const run = focused.value && details.value;
-  const view = run?.views.find((each) => each.name === state.view.value) ?? run?.views[0];
+  const [listing, isLive] = [selected.value, source.writtenAt === null];
+  const run = listing && details.value;
+  const isCurrent = run?.name === listing?.name;
   return (
     <div class="app">
       <aside>
         <RunList />
-        {run && source.live && <Filters run={run} />}
-        <Display themeable={!source.live} />
-        {run?.steerable && source.live && (
-          <Steering key={run.name} run={run.name} allowed={index.value.can_steer} />
+        {run && isLive && (run.kinds.length > 0 || activeFilters().length > 0) && (
+          <Filters run={run} />
         )}
+        <Display themeable={!isLive} />
+        {run && isLive && isCurrent && <Steering key={listing.id} run={listing} details={run} />}
       </aside>
       <div class="work">
-        {run && view && <Tabs views={run.views} current={view} />}
+        {run && <Tabs />}
         {run && <Timeline run={run} />}
+        {listing && <RunState run={listing} writtenAt={source.writtenAt} />}
         {trouble.value && (
           <p class="trouble" role="alert">
             {trouble.value}
           </p>
         )}
-        <main key={view?.name}>
-          {run && view ? (
-            <Page source={source} run={run} view={view} />
+        <main key={view.value?.name} aria-busy={!isCurrent}>
+          {run && view.value ? (
+            <Page source={source} run={run} view={view.value} />
           ) : (
-            <p class="nothing">
-              {focused.value ? "Loading…" : "No run matches. Clear the search."}
-            </p>
+            <p class="nothing">{listing ? "Loading…" : whyNoRun()}</p>
           )}
         </main>
       </div>
@@ -50,52 +54,9 @@ export function App({ source }: { source: Source }) {
   );
 }
 
-function Tabs({ views, current }: { views: View[]; current: View }) {
-  return (
-    <nav aria-label="Views">
-      {views.map((view) => (
-        <button
-          key={view.name}
-          type="button"
-          class={view.cards.length ? "" : "bare"}
-          aria-current={view === current ? "page" : undefined}
-          onClick={() => update({ view: view.name })}
-        >
-          {view.title}
-        </button>
-      ))}
-    </nav>
-  );
-}
-
-function Welcome() {
-  if (trouble.value) {
-    return (
-      <p class="welcome" role="alert">
-        {trouble.value}
-      </p>
-    );
-  }
-  if (!index.value || index.value.loading) {
-    return (
-      <p class="welcome">
-        Reading the runs… <progress value={index.value?.progress ?? 0} />
-      </p>
-    );
-  }
-  return (
-    <div class="welcome">
-      <h1>No runs yet</h1>
-      {index.value.notes.map((note) => (
-        <p key={note}>{note}</p>
-      ))}
-      <p>Train with the lens on, and the run appears here after its first step:</p>
-      <pre>SFTConfig(..., report_to=["tensorboard", "trl_lens"])</pre>
-      <p>
-        Or try <code>trl-lens demo</code>.
-      </p>
-    </div>
-  );
+function whyNoRun(): string {
+  const name = state.run.value;
+  return name ? `There is no run ${name}. Choose one from the list.` : "Choose a run.";
 }
 
 function onKey(event: KeyboardEvent): void {
@@ -114,10 +75,4 @@ function onKey(event: KeyboardEvent): void {
   if (!Object.hasOwn(actions, event.key)) return;
   event.preventDefault();
   actions[event.key]?.();
-}
-
-function turnPage(by: number): void {
-  const names = details.value?.views.map((view) => view.name) ?? [];
-  const view = names.at((names.indexOf(state.view.value) + by) % names.length);
-  if (view) update({ view });
 }

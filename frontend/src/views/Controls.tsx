@@ -1,16 +1,14 @@
 import { COLOURS } from "../charts/styled";
+import { activeFilters } from "../data/query";
 import type { Details } from "../data/wire";
 import { dark } from "../host";
-import { state, update } from "../state";
+import { NO_FILTERS, state, update } from "../state";
 import { Count, Select } from "./Fields";
-
-export const NO_FILTERS = { tower: "", kind: "", name: "", firstBlock: null, lastBlock: null };
 
 export function Filters({ run }: { run: Details }) {
   const { tower, kind, name, firstBlock, lastBlock, choices } = state;
   const { block, head, expert, ...otherChoices } = choices.value;
-  const texts = [tower.value, kind.value, name.value, block, head, expert];
-  const active = texts.some(Boolean) || firstBlock.value !== null || lastBlock.value !== null;
+  const active = activeFilters().length > 0 || [block, head, expert].some(Boolean);
   return (
     <section aria-label="Layers">
       <h2>

@@ -1,4 +1,5 @@
 import type { Signal } from "@preact/signals";
+import { useLayoutEffect, useRef } from "preact/hooks";
 
 interface SelectProps {
   label: string;
@@ -33,24 +34,28 @@ interface CountProps {
   label: string;
   field: Signal<number | null>;
   placeholder: number;
+  most?: number;
 }
 
 /** A whole number from 0, or nothing. */
-export function Count({ label, field, placeholder }: CountProps) {
+export function Count({ label, field, placeholder, most = Number.MAX_SAFE_INTEGER }: CountProps) {
+  const input = useRef<HTMLInputElement>(null);
+  const show = () => {
+    if (input.current) input.current.value = String(field.value ?? "");
+  };
+  // Unlike a `value`, this leaves what is being typed alone when a live run redraws the page.
+  useLayoutEffect(show, [field.value]);
   return (
     <input
-      // Unlike `value`, this leaves what is being typed alone when a live run redraws the page.
-      ref={(input) => {
-        if (input && input !== document.activeElement) input.value = String(field.value ?? "");
-      }}
+      ref={input}
       type="number"
       min={0}
       aria-label={label}
-      data-value={field.value}
       placeholder={String(placeholder)}
       onChange={({ currentTarget: { valueAsNumber } }) => {
-        const count = Math.max(Math.round(valueAsNumber), 0);
-        field.value = Number.isSafeInteger(count) ? count : null;
+        const count = Math.min(Math.max(Math.round(valueAsNumber), 0), most);
+        field.value = Number.isNaN(count) ? null : count;
+        show();
       }}
     />
   );

@@ -1,14 +1,12 @@
-/** The overview's answer to "is my run healthy?". */
-import { lastStep } from "../data/store";
-import type { Details, Finding } from "../data/wire";
-import { state, update } from "../state";
-import { NO_FILTERS } from "./Controls";
+/** What the dashboard says of a run in words. */
+import { lastStep } from "../data/selection";
+import type { Details, Finding, Verdict } from "../data/wire";
+import { NO_FILTERS, navigate, state } from "../state";
 
 // A finding opens with this many steps on either side, so that each step has a column of its own.
 const STEPS_AROUND = 150;
 
-export function Verdict({ run }: { run: Details }) {
-  const { state: health, message, fix } = run.verdict;
+export function VerdictBox({ verdict: { state: health, message, fix } }: { verdict: Verdict }) {
   return (
     <section class={`verdict ${health}`} aria-label="Verdict">
       <span class="severity">{health}</span>
@@ -34,11 +32,11 @@ export function Tiles({ run }: { run: Details }) {
   );
 }
 
-export function Findings({ run }: { run: Details }) {
-  if (!run.findings.length && !run.forecast?.advice) return null;
+export function Findings({ findings, advice }: { findings: Finding[]; advice?: string }) {
+  if (!findings.length && !advice) return null;
   return (
     <section class="findings" aria-label="Findings">
-      {run.findings.map((finding) => (
+      {findings.map((finding) => (
         <button
           type="button"
           key={JSON.stringify(finding)}
@@ -52,25 +50,39 @@ export function Findings({ run }: { run: Details }) {
           </span>
           <span class="place">
             {finding.rule} · step {finding.step.toLocaleString("en")} →
+            <code>
+              {finding.module}
+              {finding.head && `, head ${finding.head}`}
+            </code>
           </span>
         </button>
       ))}
-      {run.forecast?.advice && <p>{run.forecast.advice}</p>}
+      {advice && <p>{advice}</p>}
     </section>
   );
 }
 
+/** The recorded gaps, and the views that have no tab because the run has nothing for them. */
 export function Gaps({ run }: { run: Details }) {
-  if (!run.gaps.length) return null;
+  const views = run.views.filter((view) => !view.cards.length);
+  const rows = [
+    ...run.gaps.map(({ step, what, reason }) => [
+      what,
+      `step ${step.toLocaleString("en")}`,
+      reason,
+    ]),
+    ...views.map(({ title, absent }) => [title, "no view", absent[0]?.reason]),
+  ];
+  if (!rows.length) return null;
   return (
     <section class="sheet" aria-label="Not measured">
-      <h2>What was not measured?</h2>
+      <h2>Not measured</h2>
       <table>
         <tbody>
-          {run.gaps.map(({ step, what, reason }) => (
+          {rows.map(([what, when, reason]) => (
             <tr key={`${what} ${reason}`}>
               <th scope="row">{what}</th>
-              <td>step {step.toLocaleString("en")}</td>
+              <td>{when}</td>
               <td class="prose">{reason}</td>
             </tr>
           ))}
@@ -80,15 +92,11 @@ export function Gaps({ run }: { run: Details }) {
   );
 }
 
-export function open({ view, step, block, head }: Finding): void {
+function open({ view, chart, step, block, head }: Finding): void {
   const far = lastStep.value > 2 * STEPS_AROUND;
   const first = Math.max(step - STEPS_AROUND, 0);
   const last = Math.min(step + STEPS_AROUND, lastStep.value);
-  update({
-    view,
-    step,
-    ...(far ? { first, last } : { first: null, last: null }),
-    ...NO_FILTERS,
-    choices: { ...state.choices.value, block, head },
-  });
+  const range = far ? { first, last } : { first: null, last: null };
+  const choices = { ...state.choices.value, block, head };
+  navigate({ view, step, ...range, ...NO_FILTERS, choices }, chart);
 }

@@ -1,4 +1,6 @@
-import { colourOf, compared, focused, index, listed } from "../data/store";
+import { useMemo } from "preact/hooks";
+import { compared, found, select, selected, settingsOf, tick } from "../data/selection";
+import { colourOf, index } from "../data/store";
 import type { Listing } from "../data/wire";
 import { state, update } from "../state";
 
@@ -6,30 +8,49 @@ const MOST_SUGGESTIONS = 200;
 
 export function RunList() {
   const { runs = [], notes = [], most_runs = 0 } = index.value ?? {};
-  const settings = runs.flatMap((run) => Object.entries(run.settings).map((s) => s.join("=")));
-  const suggestions = [...new Set(settings)].filter((each) => !/\s/.test(each)).sort();
+  const search = state.search.value;
+  const settings = useMemo(() => {
+    // Those that differ come first.
+    const all = [...runs.map((run) => run.settings), ...runs.map(settingsOf)];
+    const pairs = all.flatMap((each) => Object.entries(each).map((pair) => pair.join("=")));
+    return [...new Set(pairs)].filter((pair) => !/\s/.test(pair));
+  }, [runs]);
+  const suggestions = settings.filter((pair) => pair.includes(search)).slice(0, MOST_SUGGESTIONS);
+  const listed = runs.filter((run) => run === selected.value || found.value.includes(run));
+  const isAlone = compared.value.length < 2;
+  const toggleAll = () => update({ hidden: isAlone ? [] : runs.map((r) => r.name), ticked: [] });
   return (
     <section class="runs" aria-label="Runs">
-      <h2>Runs</h2>
+      <h2>
+        Runs
+        {listed.length > 2 && (
+          <button type="button" onClick={toggleAll}>
+            {isAlone ? "Tick all" : "Untick all"}
+          </button>
+        )}
+      </h2>
       <input
         type="search"
         aria-label="Search runs"
         placeholder="Name, or setting=value"
         list="settings"
-        value={state.search.value}
+        value={search}
         onInput={(event) => update({ search: event.currentTarget.value })}
       />
       <datalist id="settings">
-        {suggestions.slice(0, MOST_SUGGESTIONS).map((suggestion) => (
+        {suggestions.map((suggestion) => (
           <option key={suggestion} value={suggestion} />
         ))}
       </datalist>
       <ul>
-        {listed.value.map((run) => (
+        {listed.map((run) => (
           <Row key={run.name} run={run} />
         ))}
       </ul>
-      {listed.value.length > most_runs && <p>The newest {most_runs} ticked runs are compared.</p>}
+      {!found.value.length && <p>No run matches the search.</p>}
+      {listed.length > most_runs && (
+        <p>A chart overlays up to {most_runs} runs: those that you tick, and then the newest.</p>
+      )}
       {notes.map((note) => (
         <p key={note}>{note}</p>
       ))}
@@ -38,32 +59,37 @@ export function RunList() {
 }
 
 function Row({ run }: { run: Listing }) {
-  const inFocus = run === focused.value;
-  const others = state.hidden.value.filter((name) => name !== run.name);
+  const isSelected = run === selected.value;
+  const { kind, reason } = run.status;
+  const matches = found.value.includes(run);
   return (
-    <li class={inFocus ? "focused" : ""}>
+    <li class={isSelected ? "selected" : ""}>
       <input
         type="checkbox"
         aria-label={`Compare ${run.name}`}
         style={{ accentColor: colourOf(run.name) }}
         checked={compared.value.includes(run)}
-        onChange={({ currentTarget }) =>
-          update({ hidden: currentTarget.checked || inFocus ? others : [...others, run.name] })
-        }
+        disabled={isSelected}
+        onChange={({ currentTarget }) => tick(run.name, currentTarget.checked)}
       />
       <button
         type="button"
-        aria-pressed={inFocus}
-        title={`${run.name}: ${run.state}. ${run.verdict.message}`}
-        onClick={() => update({ run: run.name })}
+        aria-pressed={isSelected}
+        title={`${run.verdict.message} ${reason}`}
+        onClick={() => select(run.name)}
       >
-        <span class="name">{run.name}</span>
-        {["warning", "critical"].includes(run.severity) && (
-          <span class={`flag ${run.severity}`} role="img" aria-label={run.severity}>
+        <span class="words">
+          <span class={matches ? "name" : "name unmatched"}>{run.name}</span>
+          <span class={`state ${kind}`}>
+            {kind === "unknown" ? "plain logs" : kind} ·{" "}
+            {run.last_step ? `step ${run.last_step.toLocaleString("en")}` : "no steps"}
+          </span>
+        </span>
+        {["warning", "critical"].includes(run.verdict.state) && (
+          <span class={`flag ${run.verdict.state}`} role="img" aria-label={run.verdict.state}>
             !
           </span>
         )}
-        <span class="count">{run.last_step.toLocaleString("en")}</span>
       </button>
     </li>
   );

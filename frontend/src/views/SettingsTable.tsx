@@ -1,4 +1,5 @@
-import { colourOf, compared } from "../data/store";
+import { compared } from "../data/selection";
+import { colourOf } from "../data/store";
 
 export function SettingsTable() {
   const runs = compared.value;
@@ -7,9 +8,9 @@ export function SettingsTable() {
     .sort();
   if (runs.length < 2) return null;
   return (
-    <section class="sheet" aria-label="Settings that differ">
-      <h2>Which settings differ?</h2>
-      {!names.length && <p>None of those that the runs share.</p>}
+    <section class="sheet settings" aria-label="Settings that differ">
+      <h2>Settings that differ</h2>
+      {!names.length && <p>The runs agree in every setting that more than one of them recorded.</p>}
       {names.length > 0 && (
         <table>
           <thead>
@@ -27,7 +28,7 @@ export function SettingsTable() {
               <tr key={name}>
                 <th scope="row">{name}</th>
                 {runs.map((run) => (
-                  <td key={run.name}>{run.settings[name] ?? "–"}</td>
+                  <td key={run.name}>{run.settings[name] ?? "not recorded"}</td>
                 ))}
               </tr>
             ))}

@@ -1,6 +1,6 @@
 /** The one cursor that all charts share, its playback, and the range of steps. */
 import { computed, effect, signal } from "@preact/signals";
-import { lastStep } from "../data/store";
+import { lastStep } from "../data/selection";
 import type { Details } from "../data/wire";
 import { state, update } from "../state";
 import { Count } from "./Fields";
@@ -48,7 +48,7 @@ export function Timeline({ run }: { run: Details }) {
         </svg>
       </button>
       Step
-      <Count label="Step" field={state.step} placeholder={last.value} />
+      <Count label="Step" field={state.step} placeholder={last.value} most={lastStep.value} />
       <div class="track">
         {marks.map((finding) => (
           <span

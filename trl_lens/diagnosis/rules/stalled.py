@@ -2,11 +2,8 @@
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
+from trl_lens.runs.run_state import longest_silence
 from trl_lens.schema.tables import EVENTS, MACHINE
-
-# An evaluation or a checkpoint writes nothing while it lasts.
-_LEAST_SILENCE_SECONDS = 1800
-_SLOWEST_STEPS = 20
 
 
 def judge(history: History) -> Finding | None:
@@ -19,8 +16,11 @@ def judge(history: History) -> Finding | None:
     if ends[-1]["kind"] == "failed":
         message = "The run ended in an error."
         return Finding(Severity.CRITICAL, history.step, message, ends[-1]["detail"], fix)
+    if history.killed_because:
+        message = "The run was killed before it finished."
+        return Finding(Severity.CRITICAL, history.step, message, history.killed_because, fix)
     slowest = history.series(MACHINE, "step_seconds").values.max() if history.has(MACHINE) else 0
-    if silence < max(_LEAST_SILENCE_SECONDS, _SLOWEST_STEPS * slowest):
+    if silence < longest_silence(slowest):
         return None
     return Finding(
         Severity.CRITICAL,

@@ -1,4 +1,4 @@
-"""Every chart, and the page that it is on. The tab, the report and W&B all draw from this list."""
+"""Every chart and its page. The tab, the report, trackers and notebooks draw from this list."""
 
 from trl_lens.views.charts import (
     compare,
@@ -14,18 +14,18 @@ from trl_lens.views.charts.plots import with_plots
 
 _DECLARED_PAGES = [
     progress.OVERVIEW_PAGE,
+    progress.MACHINE_PAGE,
+    progress.CONVERGENCE_PAGE,
+    progress.SURFACE_PAGE,
+    progress.SCALARS_PAGE,
     data.DATA_PAGE,
     rewards.REWARDS_PAGE,
-    progress.SURFACE_PAGE,
+    objectives.OBJECTIVES_PAGE,
     gradients.GRADIENTS_PAGE,
     gradients.UPDATES_PAGE,
     inside.HEADS_PAGE,
     inside.RESIDUALS_PAGE,
     inside.EXPERTS_PAGE,
-    objectives.OBJECTIVES_PAGE,
-    progress.CONVERGENCE_PAGE,
-    progress.MACHINE_PAGE,
-    progress.SCALARS_PAGE,
     compare.COMPARE_PAGE,
     sweep.SWEEP_PAGE,
 ]

@@ -9,7 +9,7 @@ from trl_lens.views.drawings.maps import StepMap
 from trl_lens.views.drawings.surfaces import Surface
 from trl_lens.views.run_view import RunView
 
-BY_ROW = {"y": "block"}
+BY_ROW, BY_POINT = {"y": "block"}, {"customdata": "block"}
 
 
 def towers(run: RunView) -> list[str]:
@@ -30,46 +30,51 @@ def line(name: str, title: str, reading: str, *measures: m.Measure, axis: str = 
 
 LOSS = Chart(
     "progress/loss",
-    "Is the loss falling?",
-    "Every step, with evaluations and forecast.",
+    "Loss",
+    "The training loss of every step, with the evaluations and the forecast.",
     Progress(m.LOSS),
 )
 REWARD = Chart(
     "progress/reward",
-    "Is the reward rising?",
+    "Reward",
     "A policy's loss is about 0 by construction, so judge it by its reward.",
     Progress(m.REWARD),
     parts=if_rewarded,
 )
 GRADIENT_MAP = Chart(
     "gradients/map",
-    "Where does the gradient go?",
-    "Each layer's norm before clipping. A bright column is a spike, a dark row a starved layer.",
+    "Gradient norm by layer and step",
+    "Measured before clipping. A bright column is a spike, and a dark row gets little gradient.",
     StepMap(m.GRADIENT),
     picks=BY_ROW,
+    leads_to="gradients/tensors",
 )
 GRADIENT_NORM = line(
     "gradients/norm",
-    "How large is the whole gradient?",
-    "Before clipping, at every step.",
+    "Gradient norm",
+    "It is measured at every step, before clipping.",
     m.TOTAL_GRADIENT,
 )
-RATE = line("progress/rate", "What is the learning rate?", "As the optimiser used it.", m.RATE)
+RATE = line("progress/rate", "Learning rate", "This is the value that the optimiser used.", m.RATE)
 SURFACE = Chart(
     "surface/3d",
-    "What does the loss look like around the weights?",
-    "Drag to turn it. The line is the path's shadow on the plane; diamonds are its true losses.",
+    "Loss surface with the optimisation path",
+    "Drag to turn it. The line is the path projected on the plane. Diamonds are its true losses.",
     Surface(),
     "tall",
     without_webgl="surface/contours",
 )
 SCALAR = Chart(
-    "scalars/chosen", "What did the trainer log?", "Any of its scalars.", Scalar(), "third"
+    "scalars/chosen",
+    "Logged scalar",
+    "Choose any value that the trainer logged.",
+    Scalar(),
+    "third",
 )
 STEP_ROWS = Chart(
     "data/step_rows",
-    "The rows of one step",
-    "Click a step in any chart to list its rows of the dataset.",
+    "Dataset rows of one step",
+    "Click a step in any chart to list the rows that it trained on.",
     StepRows(),
     parts=if_rows,
 )

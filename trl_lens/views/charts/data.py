@@ -1,8 +1,8 @@
-"""The page on what the model is fed."""
+"""The page on the training data."""
 
 from dataclasses import replace
 
-from trl_lens.views.chart import Chart, Page
+from trl_lens.views.chart import Chart, Group, Page
 from trl_lens.views.charts.common import GRADIENT_NORM, STEP_ROWS
 from trl_lens.views.drawings import data
 from trl_lens.views.drawings.lines import Lines
@@ -11,6 +11,7 @@ from trl_lens.views.measures import ROW_SHARES
 DATA_PAGE = Page(
     "data",
     "Data",
+    Group.DATA,
     [
         Chart(
             "data/batch",
@@ -21,19 +22,19 @@ DATA_PAGE = Page(
         ),
         Chart(
             "data/lengths",
-            "Lengths of the rows",
+            "Row lengths",
             "A tall last bar is the rows that max_length cuts off.",
             data.Lengths(),
         ),
         Chart(
             "data/shares",
-            "Truncated, padded and supervised shares",
+            "Shares of truncated rows, padding and supervised tokens",
             "Padding costs time, and a truncated row has lost its end.",
             Lines(ROW_SHARES, "share"),
         ),
         Chart(
             "data/suspects",
-            "Rows worth reading",
+            "Suspicious rows",
             "trl-lens rows PATH --data FILE prints their text.",
             data.SuspectRows(),
         ),

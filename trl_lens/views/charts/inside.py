@@ -1,40 +1,59 @@
 """The pages on the inside of the blocks."""
 
 from trl_lens.views import measures as m
-from trl_lens.views.chart import Chart, Page
-from trl_lens.views.charts.common import BY_ROW
+from trl_lens.views.chart import Chart, Group, Page
+from trl_lens.views.charts.common import BY_POINT, BY_ROW
 from trl_lens.views.drawings.depth import Grid, Profile
 from trl_lens.views.drawings.lines import Lines
 from trl_lens.views.drawings.maps import StepMap
 
 
-def _head_charts(
-    name: str, measure: m.Measure, titles: tuple[str, str], reading: str
+def _member_charts(
+    member: str, name: str, measure: m.Measure, subject: str, reading: str
 ) -> list[Chart]:
-    grid = Grid(measure, "head", pick=("branch",))
-    history = Lines((measure,), by=("head",), pick=("branch", "block"))
+    """A grid of the heads or the experts, and the history of one block's."""
+    pick = ("branch",) if "branch" in measure.table.columns else ()
     return [
-        Chart(f"heads/{name}", titles[0], reading, grid, picks={**BY_ROW, "x": "head"}),
         Chart(
-            f"heads/{name}_history",
-            titles[1],
-            "The heads of one block. Judge each against its own past.",
-            history,
+            f"{member}s/{name}",
+            f"{subject} by {member}",
+            reading,
+            Grid(measure, member, pick),
+            picks={**BY_ROW, "x": member},
+        ),
+        Chart(
+            f"{member}s/{name}_history",
+            f"{subject} over time",
+            f"Each line is one {member} of one block. Click a cell of the grid to choose it.",
+            Lines((measure,), by=(member,), pick=(*pick, "block")),
         ),
     ]
 
 
-def _residual_charts(
-    name: str, measure: m.Measure, subject: str, title: str, reading: str
-) -> list[Chart]:
+def _residual_charts(name: str, measure: m.Measure, subject: str, reading: str) -> list[Chart]:
     return [
-        Chart(f"residuals/{name}", title, reading, Profile(measure, by=("branch",))),
+        Chart(
+            f"residuals/{name}",
+            f"{subject} by block",
+            reading,
+            Profile(measure, by=("branch",)),
+            "third",
+            picks=BY_POINT,
+        ),
         Chart(
             f"residuals/{name}_map",
-            f"How did {subject} change?",
-            "A row for each block, and a column for each sampled step.",
+            f"{subject} by block and step",
+            "There is a column for each sampled step.",
             StepMap(measure, pick=("branch",)),
+            "third",
             picks=BY_ROW,
+        ),
+        Chart(
+            f"residuals/{name}_history",
+            f"{subject} of one block's branches",
+            "Click a block in either of the other charts to choose it.",
+            Lines((measure,), by=("branch",), pick=("block",)),
+            "third",
         ),
     ]
 
@@ -42,104 +61,92 @@ def _residual_charts(
 HEADS_PAGE = Page(
     "heads",
     "Heads",
+    Group.LAYERS,
     [
-        *_head_charts(
+        *_member_charts(
+            "head",
             "gradient",
             m.HEAD_GRADIENT,
-            ("Which heads are learning?", "How did their gradients change?"),
-            "The gradient at each head's output. Click a head for its history.",
+            "Gradient norm",
+            "It is measured at each head's output.",
         ),
-        *_head_charts(
+        *_member_charts(
+            "head",
             "entropy",
             m.HEAD_ENTROPY,
-            ("Which heads are sharp?", "Is a head's attention collapsing?"),
-            "Near 0, a head looks at one token. Some pretrained heads always do.",
+            "Attention entropy",
+            "Near 0, a head attends to one token. Some pretrained heads always do.",
         ),
-        *_head_charts(
+        *_member_charts(
+            "head",
             "logit",
             m.HEAD_LOGIT,
-            ("Which heads have large logits?", "Are the logits growing?"),
-            "Attention logits that keep growing come before a divergence.",
+            "Largest attention logit",
+            "Attention logits that keep growing often come before a divergence.",
         ),
     ],
 )
 RESIDUALS_PAGE = Page(
     "residuals",
     "Residuals",
+    Group.LAYERS,
     [
         *_residual_charts(
             "write_ratio",
             m.WRITE_RATIO,
-            "the write ratio",
-            "How much does each block write?",
-            "Forward: what a block or branch adds to the stream, over what was there.",
+            "Write ratio",
+            "It is the norm of what is added to the residual stream, over the stream's norm.",
         ),
         *_residual_charts(
             "skip_share",
             m.SKIP_SHARE,
-            "the skip path's share",
-            "Does the gradient take the skip path?",
-            "Backward: at 1 all of it goes around the block, and the rest goes through.",
+            "Skip connection's gradient share",
+            "At 1, all of the gradient goes through the skip connection.",
         ),
         *_residual_charts(
             "influence",
             m.INFLUENCE,
-            "the blocks' influence",
-            "Which blocks turn the stream?",
-            "Block Influence. It is normal for the first and last blocks to lead.",
+            "Block Influence",
+            "It is normal for the first and the last blocks to change the stream most.",
         ),
         *_residual_charts(
             "feature_reuse",
             m.FEATURE_REUSE,
-            "the reuse of features",
-            "How much of the output was already there?",
-            "Near 1, a block passes its input on.",
+            "Feature reuse",
+            "Near 1, a block passes its input on unchanged.",
         ),
         *_residual_charts(
             "activation",
             m.ACTIVATION,
-            "the largest activation",
-            "How large do activations get?",
-            "float16 ends at 65,504. A few massive ones are normal in pretrained models.",
+            "Largest activation",
+            "float16 overflows at 65,504. A few very large ones are normal in pretrained models.",
         ),
         *_residual_charts(
             "gradient",
             m.STREAM_GRADIENT,
-            "the stream's gradient",
-            "Does the gradient reach the early blocks?",
-            "Backward: its norm on the stream, where that leaves a block or branch.",
+            "Residual stream's gradient norm",
+            "It is measured where the stream leaves a block or a branch.",
         ),
     ],
 )
 EXPERTS_PAGE = Page(
     "experts",
     "Experts",
+    Group.LAYERS,
     [
-        Chart(
-            "experts/tokens",
-            "Do all experts get tokens?",
-            "An even row is a balanced router. Click an expert for its history.",
-            Grid(m.EXPERT_TOKENS, "expert"),
-            picks={**BY_ROW, "x": "expert"},
+        *_member_charts(
+            "expert",
+            "tokens",
+            m.EXPERT_TOKENS,
+            "Share of tokens",
+            "A row of one colour means that the router is balanced.",
         ),
-        Chart(
-            "experts/gradient",
-            "Which experts are learning?",
-            "The gradient of each expert's weights.",
-            Grid(m.EXPERT_GRADIENT, "expert"),
-            picks={**BY_ROW, "x": "expert"},
-        ),
-        Chart(
-            "experts/tokens_history",
-            "Is the router collapsing?",
-            "A line for each expert of one block.",
-            Lines((m.EXPERT_TOKENS,), by=("expert",), pick=("block",)),
-        ),
-        Chart(
-            "experts/gradient_history",
-            "How did their gradients change?",
-            "A line for each expert of one block.",
-            Lines((m.EXPERT_GRADIENT,), by=("expert",), pick=("block",)),
+        *_member_charts(
+            "expert",
+            "gradient",
+            m.EXPERT_GRADIENT,
+            "Gradient norm",
+            "It is measured on each expert's weights.",
         ),
     ],
 )

@@ -1,8 +1,8 @@
-"""The page on what a policy is paid for."""
+"""The page on a policy's rewards and completions."""
 
 from trl_lens.schema import tables
 from trl_lens.views import measures as m
-from trl_lens.views.chart import Chart, Page
+from trl_lens.views.chart import Chart, Group, Page
 from trl_lens.views.drawings import rewards
 from trl_lens.views.drawings.lines import Lines
 from trl_lens.views.run_view import RunView
@@ -24,11 +24,12 @@ def _chart(name: str, title: str, reading: str, drawing: Drawing) -> Chart:
 REWARDS_PAGE = Page(
     "rewards",
     "Rewards",
+    Group.DATA,
     [
         _chart(
             "means",
             "Mean of each reward function",
-            "TRL's rewards/<name>/mean, before its weight.",
+            "This is TRL's rewards/<name>/mean, before it is weighted.",
             Lines((m.REWARD_MEAN,), by=("reward",)),
         ),
         _chart(
@@ -40,43 +41,43 @@ REWARDS_PAGE = Page(
         _chart(
             "length_correlation",
             "Each function's correlation with length",
-            "Within groups. Near 1, the function pays for length.",
+            "It is measured within groups. Near 1, the function rewards length.",
             Lines((m.REWARD_AND_LENGTH,), by=("reward",)),
         ),
         _chart(
             "length",
             "Length of the completions",
-            "Growth without a better task reward is the usual hack.",
+            "Growth without a better task reward is the usual sign of reward hacking.",
             Lines((m.COMPLETION_LENGTH,), "tokens"),
         ),
         _chart(
             "tied",
-            "Tied groups and truncated completions",
-            "A tied group gives no gradient.",
+            "Groups with equal rewards, and truncated completions",
+            "A group whose rewards are all equal gives no gradient.",
             Lines((m.TIED, m.TRUNCATED), "share"),
         ),
         _chart(
             "diversity",
             "Diversity of the completions",
-            "The share that is distinct within a group, and the share that repeats itself.",
+            "Few distinct completions or much repetition suggests a collapsing policy.",
             Lines((m.DISTINCT, m.REPETITION), "share"),
         ),
         _chart(
             "length_against_reward",
             "Length against reward",
-            "The worst, a typical and the best completion of each step.",
+            "The points are the worst, a typical and the best completion of each step.",
             rewards.LengthAgainstReward(),
         ),
         _chart(
             "prompts",
-            "Prompts by how often they are solved",
-            "trl-lens rows lists those that are always tied.",
+            "Prompts by their mean reward",
+            "trl-lens rows lists those whose rewards are always equal.",
             rewards.PromptsBySuccess(),
         ),
         Chart(
             "rewards/sampler_gap",
             "Gap between the sampler and the trainer",
-            "TRL's sampling/sampling_logp_difference/mean.",
+            "This is TRL's sampling/sampling_logp_difference/mean.",
             Lines((m.SAMPLER_GAP,)),
             "third",
             parts=_if_sampled_apart,
@@ -84,7 +85,7 @@ REWARDS_PAGE = Page(
         Chart(
             "rewards/completions",
             "Early and late completions",
-            "The first step's beside those at the cursor.",
+            "Those of the first step are beside those of the step at the cursor.",
             rewards.EarlyAndLate(),
             "full",
             parts=_if_rewarded,

@@ -1,9 +1,9 @@
-"""The page of a search. Only a trial's run has it."""
+"""The page of a sweep. Only a trial's run has it."""
 
 from functools import partial
 
 from trl_lens.schema import tables
-from trl_lens.views.chart import Chart, Page
+from trl_lens.views.chart import Chart, Group, Page
 from trl_lens.views.drawings import trials
 from trl_lens.views.drawings.trials import OfSweep
 from trl_lens.views.run_view import RunView
@@ -13,23 +13,31 @@ def _if_trial(run: RunView) -> list[str]:
     return [""] if run.has(tables.TRIAL) else []
 
 
-_chart = partial(Chart, parts=_if_trial, compares="all")
-_BETWEEN = "Dots are trials, a stopped one at its forecast. The rest is interpolated."
+_chart = partial(Chart, parts=_if_trial, scope="sweep", picks={"customdata": "run"})
+_BETWEEN = "Dots are trials, and the rest is interpolated. A stopped trial is at its forecast."
 
 SWEEP_PAGE = Page(
     "sweep",
     "Sweep",
+    Group.RUNS,
     [
         _chart(
+            "sweep/trials",
+            "Trials",
+            "Click a heading to sort, and a trial's number to select its run.",
+            OfSweep(trials.trial_table),
+            "full",
+        ),
+        _chart(
             "sweep/settings",
-            "Which settings lead where?",
+            "Settings and result of each trial",
             "A line is a trial. One that ended early does not reach the last axis.",
             OfSweep(trials.parallel_coordinates),
             "full",
         ),
         _chart(
             "sweep/surface",
-            "How does the result depend on two settings?",
+            "Result by two settings",
             _BETWEEN,
             OfSweep(partial(trials.result_surface, flat=False)),
             "tall",
@@ -37,22 +45,23 @@ SWEEP_PAGE = Page(
         ),
         _chart(
             "sweep/contours",
-            "Where is the best ground?",
+            "Contours of the result by two settings",
             _BETWEEN,
             OfSweep(partial(trials.result_surface, flat=True)),
             "tall",
         ),
         _chart(
             "sweep/importances",
-            "Which settings matter?",
-            "How much each sets the better trials apart. With few trials, this is a rough guide.",
+            "Importance of each setting",
+            "With few trials, this is only a rough guide.",
             OfSweep(trials.importances),
+            picks={},
         ),
         _chart(
             "sweep/race",
-            "Which trial was fastest, and which most stable?",
-            "Left is fast, and low is stable. Trials that never got that far are left out.",
-            OfSweep(trials.race),
+            "Speed and stability of each trial",
+            "Left is fast, and low is stable. Trials that never reached the median are left out.",
+            OfSweep(trials.speed_and_stability),
         ),
     ],
     optional=True,

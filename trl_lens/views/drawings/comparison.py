@@ -1,6 +1,6 @@
 """Runs against each other, layer by layer. They need not be of one depth."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -8,16 +8,18 @@ import numpy as np
 from trl_lens.runs.envelopes import Envelope
 from trl_lens.schema.table import Table
 from trl_lens.views import figures
+from trl_lens.views.drawings.depth import MOST_BARS
+from trl_lens.views.drawings.lines import MOST_IN_A_LEGEND, say_who_lacks_it
 from trl_lens.views.drawings.maps import Rows, extreme, map_figure, map_window
 from trl_lens.views.measures import Measure
 from trl_lens.views.run_view import RunView
-from trl_lens.views.scene import Scene
-from trl_lens.views.wire import Figure, Follows, Meta
+from trl_lens.views.scene import NothingToDrawError, Scene, filters_for
+from trl_lens.views.wire import Figure, Filter, Follows, Meta
 
 
 @dataclass(frozen=True)
 class PairMap:
-    """The run in focus, or the one chosen against it, on one colour scale; or their ratio."""
+    """The selected run, or the one chosen against it, on one colour scale; or their ratio."""
 
     measure: Measure
     shows: Literal["this", "other", "ratio"]
@@ -27,29 +29,44 @@ class PairMap:
     def table(self) -> Table:
         return self.measure.table
 
+    @property
+    def filters(self) -> tuple[Filter, ...]:
+        return filters_for(self.table)
+
     def draw(self, scene: Scene) -> Figure | None:
         others = {run.name: run for run in scene.runs[1:]}
         if not others:
-            scene.notes.append("Tick a second run in the list to compare the two.")
-            return None
-        pair = (scene.run, others[scene.choose("against", list(others))])
+            raise NothingToDrawError("Tick a second run in the list to compare the two.")
+        names = sorted(others, key=lambda name: not others[name].has(self.table))
+        pair = (scene.run, others[scene.choose("against", names)])
+        if not pair[1].has(self.table):
+            raise NothingToDrawError(f"{pair[1].name} has no gradients by layer.")
         scene.runs = pair
-        rows = [Rows.of(run, self.measure, scene.query) for run in pair]
+        rows = [Rows.of(scene, run, self.measure) for run in pair]
         window = map_window(scene, max(rows, key=lambda one: len(one.names)))
         this, other = (one.envelope(*window) for one in rows)
         if self.shows == "ratio":
-            scene.notes.append(f"Blue: larger in {pair[1].name}. Orange: larger in {pair[0].name}.")
-            return self._ratio(scene, pair, this, other)
+            scene.context["against"] = pair[1].name
+            scene.notes.append(
+                f"Blue cells are larger in {pair[1].name}, and orange ones in {pair[0].name}."
+            )
+            return self._ratio(scene, pair, this, other, rows[0].column)
         both = np.concatenate([extreme(one, self.measure).ravel() for one in (this, other)])
         run, envelope = (pair[0], this) if self.shows == "this" else (pair[1], other)
+        scene.context["run"] = run.name
         scene.notes.append(f"This is {run.name}.")
-        figure = map_figure(scene, self.measure, envelope, scale_of=both)
+        figure = map_figure(scene, self.measure, envelope, rows[0].column, scale_of=both)
         if figure and run is not scene.run:
             figure.layout.update(shapes=[], annotations=[])
         return figure
 
     def _ratio(
-        self, scene: Scene, pair: tuple[RunView, RunView], this: Envelope, other: Envelope
+        self,
+        scene: Scene,
+        pair: tuple[RunView, RunView],
+        this: Envelope,
+        other: Envelope,
+        row_name: str,
     ) -> Figure | None:
         mine, theirs = _matched(pair, this, other)
         if this.keys != other.keys:
@@ -65,8 +82,8 @@ class PairMap:
             np.where(np.isfinite(ratios), ratios, np.nan),
             this.broken[a] | other.broken[b],
         )
-        doublings = replace(self.measure, label="log₂ of the ratio", log=False, signed=True)
-        return map_figure(scene, doublings, envelope)
+        ratio = Measure(self.table, "log2_ratio", "log₂ of the ratio", signed=True)
+        return map_figure(scene, ratio, envelope, row_name, statistic="ratio of the largest values")
 
 
 @dataclass(frozen=True)
@@ -81,29 +98,36 @@ class DepthOverlay:
     def table(self) -> Table:
         return self.measure.table
 
+    @property
+    def filters(self) -> tuple[Filter, ...]:
+        return filters_for(self.table)
+
     def draw(self, scene: Scene) -> Figure | None:
         data = []
-        cursor = scene.query.step
-        until = "" if cursor is None else f" up to {cursor:,}"
-        scene.notes.append(f"Each run at its last measured step{until}.")
         for index, run in enumerate(scene.runs):
-            step = run.step_near(self.table, cursor) or 0
-            envelope = Rows.of(run, self.measure, scene.query, self.where).envelope(step, step)
-            if blocks := _blocks(run, envelope):
+            step = run.step_near(self.table, scene.query.step) or 0
+            rows = Rows.of(scene, run, self.measure, self.where, MOST_BARS)
+            if blocks := _blocks(run, envelope := rows.envelope(step, step)):
+                fields = {rows.column: "customdata", "relative_depth": "x"}
+                meta = Meta(role="fixed", run=run.name, values={"step": step, **dict(self.where)})
+                hover = f"%{{customdata}}, step {step:,}<br>%{{y}}<extra>%{{fullData.name}}</extra>"
                 data.append(
                     {"type": "scatter", "mode": "lines", "name": figures.text(run.name)}
                     | {"x": figures.numbers(np.linspace(0, 1, len(blocks)), 3)}
-                    | {"y": figures.numbers(envelope.high[0, blocks], 4)}
+                    | {"y": figures.numbers(envelope.high[0, blocks])}
                     | {"customdata": [figures.text(envelope.keys[row][0]) for row in blocks]}
                     | {"line": {"color": figures.colour(index), "width": 1.75}}
-                    | {"hovertemplate": "%{customdata}<br>%{y}<extra>%{fullData.name}</extra>"}
-                    | {"meta": Meta(role="fixed", run=run.name)}
+                    | {"hovertemplate": hover}
+                    | {"meta": meta | {"fields": fields | {self.measure.column: "y"}}}
                 )
-        x, y = (
-            figures.axis("relative depth"),
-            figures.axis(self.measure.label, log=self.measure.log),
-        )
-        return Figure(data, figures.layout(x, y, legend=len(data) <= 8)) if data else None
+        if not data:
+            return None
+        say_who_lacks_it(scene, data)
+        scene.notes.append("Each run is shown at its last measured step up to the cursor.")
+        values = [value for trace in data for value in trace["y"]]
+        y = figures.value_axis(self.measure.label, values, log=self.measure.log)
+        legend = len(data) <= MOST_IN_A_LEGEND
+        return Figure(data, figures.layout(figures.axis("relative depth"), y, legend=legend))
 
 
 def _blocks(run: RunView, envelope: Envelope) -> list[int]:

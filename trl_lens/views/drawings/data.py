@@ -11,6 +11,7 @@ from trl_lens.diagnosis.uses import Examples, Uses
 from trl_lens.schema import tables
 from trl_lens.schema.table import Table
 from trl_lens.views import figures
+from trl_lens.views.drawings.cells import number_cell, step_cell, text_cell
 from trl_lens.views.run_view import RunView
 from trl_lens.views.scene import Scene
 from trl_lens.views.wire import Figure, Follows, Meta, Sheet, Span
@@ -30,29 +31,22 @@ def recent_uses(scene: Scene) -> Uses:
 
 def say_if_cut(scene: Scene, table: Table) -> None:
     if first := scene.run.series.first_step_in_full(table):
-        scene.notes.append(f"This is of the steps from {first:,} on.")
+        scene.notes.append(f"This covers only the steps from {first:,} on.")
 
 
 def _suspects(run: RunView) -> list[Suspect]:
     return suspects_among(run.once(uses_of), spikes_in(run.recording), _MOST_RANKED)
 
 
-def _cells(*texts: object) -> list[list[Span]]:
-    return [[Span(str(text))] for text in texts]
-
-
-def _figure(number: float | None) -> str:
-    return "" if number is None or math.isnan(number) else figures.brief(number)
-
-
 @dataclass(frozen=True)
 class BatchTokens:
     table = tables.BATCH
     follows = Follows.CURSOR
+    filters = ()
 
     def draw(self, scene: Scene) -> Sheet | None:
         step, lines = scene.moment(self.table), []
-        spans = [span for span in scene.run.records(self.table, step) if span["step"] == step]
+        spans = [span for span in scene.run.records(self.table) if span["step"] == step]
         for _, members in groupby(spans, key=lambda span: span["example"]):
             first, *_ = own = list(members)
             tokens = [
@@ -61,7 +55,7 @@ class BatchTokens:
             ]
             tokens += [Span("cut off here", "truncated")] * bool(first["truncated"])
             row = "" if first["row"] is None else int(first["row"])
-            lines.append([*_cells(int(first["line"]), row), tokens])
+            lines.append([text_cell(int(first["line"])), text_cell(row), tokens])
         if len({line[0][0].text for line in lines}) < len(lines):
             scene.notes.append("Documents that are packed together share a line of the batch.")
         if lines and not any(span["text"] and not span["special"] for span in spans):
@@ -82,6 +76,7 @@ def _text_of(span: dict[str, float | str]) -> str:
 class StepRows:
     table = tables.ROWS
     follows = Follows.CURSOR
+    filters = ()
 
     def draw(self, scene: Scene) -> Sheet | None:
         step, known = scene.moment(self.table), scene.run.once(uses_of).identities
@@ -91,11 +86,11 @@ class StepRows:
         more = f", the {len(listed)} with the highest loss" if len(listed) < len(uses) else ""
         scene.notes.append(f"Step {step or 0:,} had {len(uses):,} rows{more}.")
         lines = [
-            _cells(
-                uses.name_of(use),
-                *(_figure(uses[name][use]) for name in ("loss", "tokens")),
-                reasons.get(uses.identities[use], ""),
-            )
+            [
+                text_cell(uses.name_of(use)),
+                *(number_cell(uses[name][use]) for name in ("loss", "tokens")),
+                text_cell(reasons.get(uses.identities[use], "")),
+            ]
             for use in listed
         ]
         return Sheet(["Row", "Loss", "Tokens", "What stands out"], lines) if lines else None
@@ -105,6 +100,7 @@ class StepRows:
 class SuspectRows:
     table = tables.ROWS
     follows = Follows.NOTHING
+    filters = ()
 
     def draw(self, scene: Scene) -> Sheet | None:
         uses, suspects = recent_uses(scene), scene.run.once(_suspects)
@@ -112,8 +108,13 @@ class SuspectRows:
             return None
         if not suspects:
             scene.notes.append("No row stands out.")
+        elif len(suspects) > _MOST_SUSPECTS:
+            scene.notes.append(f"These are the first {_MOST_SUSPECTS}. trl-lens rows lists more.")
         lines = [
-            _cells(uses.name_of(s.use), _figure(s.loss), f"{s.steps[0]:,}", s.reason)
+            [
+                *(text_cell(uses.name_of(s.use)), number_cell(s.loss)),
+                *(step_cell(s.steps[0]), text_cell(s.reason)),
+            ]
             for s in suspects[:_MOST_SUSPECTS]
         ]
         return Sheet(["Row", "Loss", "First step", "Reason"], lines)
@@ -123,6 +124,7 @@ class SuspectRows:
 class Lengths:
     table = tables.ROWS
     follows = Follows.NOTHING
+    filters = ()
 
     def draw(self, scene: Scene) -> Figure | None:
         uses = recent_uses(scene)
@@ -136,9 +138,11 @@ class Lengths:
             if counts.size:
                 bars = {"x": (bins * width).tolist(), "y": counts.tolist(), "width": width}
                 hover = f"from %{{x}} tokens<br>%{{y}} rows<extra>{name}</extra>"
+                fields = {"length_from": "x", "rows": "y"}
+                meta = Meta(role="fixed", fields=fields, values={"series": name, "width": width})
                 data.append(
                     {"type": "bar", "name": name, "offset": 0, "hovertemplate": hover, **bars}
-                    | {"marker": {"color": figures.colour(colour)}, "meta": Meta(role="fixed")}
+                    | {"marker": {"color": figures.colour(colour)}, "meta": meta}
                 )
         axes = figures.axis("length (tokens)"), figures.axis("rows")
         return Figure(data, figures.layout(*axes, legend=len(data) > 1) | {"barmode": "stack"})
@@ -150,6 +154,7 @@ class DataMap:
 
     table = tables.ROWS
     follows = Follows.NOTHING
+    filters = ()
 
     def draw(self, scene: Scene) -> Figure | None:
         uses = recent_uses(scene)
@@ -164,18 +169,19 @@ class DataMap:
         shown = others[figures.spaced(len(others), _MOST_POINTS)]
         if len(shown) < len(others):
             scene.notes.append(f"{len(shown):,} of the {len(others):,} other rows are drawn.")
-        groups = {"rows": shown, "worth reading": repeated[is_suspect[repeated]]}
+        groups = {"rows": shown, "suspicious": repeated[is_suspect[repeated]]}
+        fields = {"row": "text", "mean_loss": "y", "loss_std": "x"}
         data = [
             {
                 "type": "scatter",
                 "mode": "markers",
                 "name": name,
-                "x": figures.numbers(spreads[chosen], 4),
-                "y": figures.numbers(means[chosen], 4),
+                "x": figures.numbers(spreads[chosen]),
+                "y": figures.numbers(means[chosen]),
                 "text": [uses.name_of(use) for use in examples.first[chosen]],
                 "marker": {"color": figures.colour(index), "size": 4 + 3 * index, "opacity": 0.75},
                 "hovertemplate": "row %{text}<br>%{y:.3~g} ± %{x:.2~g}<extra></extra>",
-                "meta": Meta(role="fixed"),
+                "meta": Meta(role="fixed", fields=fields, values={"series": name}),
             }
             for index, (name, chosen) in enumerate(groups.items())
             if chosen.size

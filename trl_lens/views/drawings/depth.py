@@ -12,10 +12,12 @@ from trl_lens.schema.table import Table
 from trl_lens.views import figures, measures
 from trl_lens.views.drawings.maps import Rows
 from trl_lens.views.figures import Json
-from trl_lens.views.heatmaps import colour_bar, colour_scale, heatmaps, map_layout
+from trl_lens.views.heatmaps import colour_bar, colour_scale, heatmaps, legend_notes, map_layout
 from trl_lens.views.measures import Measure
-from trl_lens.views.scene import Scene
-from trl_lens.views.wire import Figure, Follows, Meta
+from trl_lens.views.scene import Scene, filters_for
+from trl_lens.views.wire import Figure, Filter, Follows, Meta
+
+MOST_BARS = 4000
 
 _HOVER = "%{customdata}<br>%{y:.4~g}<extra>%{fullData.name}</extra>"
 
@@ -32,23 +34,30 @@ class Profile:
     def table(self) -> Table:
         return self.measure.table
 
+    @property
+    def filters(self) -> tuple[Filter, ...]:
+        return filters_for(self.table)
+
     def draw(self, scene: Scene) -> Figure | None:
         envelope = _at_cursor(scene, self.measure, Selection(("block", *self.by)))
         if envelope is None:
             return None
         blocks = list(dict.fromkeys(key[0] for key in envelope.keys))
-        lines: dict[str, dict[int, float]] = {}
+        lines: dict[tuple[str, ...], dict[int, float]] = {}
         for (block, *series), value in zip(envelope.keys, envelope.high[0], strict=True):
-            lines.setdefault(" · ".join(series), {})[blocks.index(block)] = value
+            lines.setdefault(tuple(series), {})[blocks.index(block)] = value
+        fields = {"block": "customdata", self.measure.column: "y"}
         data = [
-            {"type": "scatter", "mode": figures.line_mode(len(points)), "name": figures.text(name)}
+            {"type": "scatter", "mode": figures.line_mode(len(points))}
+            | {"name": figures.text(" · ".join(key)), "hovertemplate": _HOVER}
             | {"x": list(points), "y": figures.numbers(list(points.values()))}
             | {"customdata": [figures.text(blocks[position]) for position in points]}
             | {"line": {"color": figures.colour(index), "width": 1.75}, "marker": {"size": 5}}
-            | {"hovertemplate": _HOVER, "meta": Meta(role="fixed")}
-            for index, (name, points) in enumerate(sorted(lines.items(), key=_whole_block_first))
+            | {"meta": Meta(role="fixed", fields=fields, values=labels)}
+            for index, (key, points) in enumerate(sorted(lines.items(), key=_whole_block_first))
+            for labels in [dict(zip(self.by, key, strict=True))]
         ]
-        y = figures.axis(self.measure.label, log=self.measure.log)
+        y = figures.value_axis(self.measure.label, envelope.high, log=self.measure.log)
         return Figure(data, figures.layout(_depth_axis(scene, blocks), y, legend=True))
 
 
@@ -65,6 +74,10 @@ class Grid:
     def table(self) -> Table:
         return self.measure.table
 
+    @property
+    def filters(self) -> tuple[Filter, ...]:
+        return filters_for(self.table)
+
     def draw(self, scene: Scene) -> Figure | None:
         selection = Selection(("block", self.across), scene.pick(self.table, self.pick))
         envelope = _at_cursor(scene, self.measure, selection)
@@ -77,7 +90,9 @@ class Grid:
         broken = np.zeros(values.shape, bool)
         values[rows, columns], broken[rows, columns] = envelope.high[0], envelope.broken[0]
         across = range(values.shape[1])
-        data = heatmaps(self.measure, across, list(blocks), values, broken)
+        fields = {"block": "y", self.across: "x"}
+        data = heatmaps(self.measure, across, list(blocks), values, broken, fields)
+        scene.notes += legend_notes(data)
         if values.size <= 1024:
             data = [{**trace, "xgap": 1, "ygap": 1} for trace in data]
         x = figures.axis(
@@ -88,28 +103,36 @@ class Grid:
 
 @dataclass(frozen=True)
 class Flow:
-    """A bar for each layer's gradient, coloured by its direction or by its strength."""
+    """A bar for each layer's gradient, coloured by its direction or by its norm."""
 
     table = tables.GRADIENTS
     follows = Follows.CURSOR
+    filters = filters_for(table)
 
     def draw(self, scene: Scene) -> Figure | None:
         step, run = scene.moment(self.table) or 0, scene.run
-        rows = Rows.of(run, measures.GRADIENT, scene.query)
+        rows = Rows.of(scene, run, measures.GRADIENT, most=MOST_BARS)
         envelope = rows.envelope(step, step)
         if not _measured(scene, envelope):
             return None
         names, norms = [key[0] for key in envelope.keys], envelope.high[0]
         sampled = run.step_near(tables.UPDATES, step) or 0
         directions = replace(rows, measure=measures.DIRECTION).envelope(sampled, sampled)
-        options = ["direction", "strength"] if directions.count.any() else ["strength"]
+        if zeros := [name for name, norm in zip(names, norms, strict=True) if norm == 0]:
+            scene.notes.append(
+                f"The gradient is zero, and so has no bar, in {figures.some(zeros)}."
+            )
+        options = ["direction", "norm"] if directions.count.any() else ["norm"]
+        meta = Meta(role="fixed", fields={rows.column: "customdata", "grad_norm": "y"})
         if scene.choose("colour", options) == "direction":
             cosines = dict(zip(directions.keys, directions.high[0], strict=True))
             shades = np.array([cosines.get(key, np.nan) for key in envelope.keys])
             scale = colour_scale(measures.DIRECTION, shades)
             scale["colorbar"] = colour_bar("cosine with the last gradient")
+            meta["values"] = {"direction_cosine": figures.numbers(shades), "cosine_step": sampled}
+            scene.notes += [f"The colours are from step {sampled:,}."] * (sampled != step)
         else:
-            shades = np.log10(np.maximum(norms, 1e-45), dtype=float)
+            shades = np.log10(np.where(norms > 0, norms, np.nan), dtype=float)
             scale = colour_scale(measures.GRADIENT, norms)
         scale["cmin"], scale["cmax"] = scale.pop("zmin"), scale.pop("zmax")
         outline = {"color": figures.NEUTRAL, "width": 0.5}
@@ -121,7 +144,7 @@ class Flow:
             "customdata": [figures.text(name) for name in names],
             "marker": {"color": figures.numbers(shades, 3), "line": outline, **scale},
             "hovertemplate": _HOVER,
-            "meta": Meta(role="fixed"),
+            "meta": meta,
         }
         y = figures.axis(measures.GRADIENT.label, log=True, **_steady_range(rows))
         return Figure([bars], figures.layout(_depth_axis(scene, names), y, right=84))
@@ -149,15 +172,16 @@ def _measured(scene: Scene, envelope: Envelope) -> bool:
     """Whether there is anything to show. Says where that is not finite."""
     broken = [envelope.keys[index][0] for index in np.nonzero(envelope.broken)[1].tolist()]
     if layers := list(dict.fromkeys(broken)):
-        others = f" and {len(layers) - 3} more" if len(layers) > 3 else ""
-        scene.notes.append(f"{figures.NOT_FINITE} in {', '.join(layers[:3])}{others}.")
+        scene.notes.append(f"There is a {figures.NOT_FINITE} in {figures.some(layers)}.")
     return bool(broken or envelope.count.any())
 
 
 def _depth_axis(scene: Scene, names: Sequence[str]) -> Json:
     layers = scene.run.layers
     labels = [figures.shortened(layers.brief(name), 14) for name in names]
-    ticks = figures.spaced(len(names), 64 // max(5, *map(len, labels)))
+    if len(set(labels)) < len(labels):
+        labels = figures.distinct_labels(names, 14)
+    ticks = figures.spaced(len(names), max(64 // max(5, *map(len, labels)), 1))
     return figures.axis(
         "layer, from input to output",
         tickvals=ticks,
@@ -168,5 +192,5 @@ def _depth_axis(scene: Scene, names: Sequence[str]) -> Json:
     )
 
 
-def _whole_block_first(line: tuple[str, object]) -> bool:
-    return line[0] != "block"
+def _whole_block_first(line: tuple[tuple[str, ...], object]) -> bool:
+    return line[0] != ("block",)

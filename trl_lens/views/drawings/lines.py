@@ -1,7 +1,7 @@
 """Figures along the steps."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,15 +11,15 @@ from trl_lens.schema import tables
 from trl_lens.schema.table import Table
 from trl_lens.views import figures
 from trl_lens.views.figures import Json
+from trl_lens.views.forecast import forecast_of
 from trl_lens.views.measures import Measure
 from trl_lens.views.run_view import RunView
-from trl_lens.views.scene import Scene
-from trl_lens.views.status import forecast_of
+from trl_lens.views.scene import Scene, filters_for
 from trl_lens.views.step_axis import step_axis, with_events
-from trl_lens.views.wire import Figure, Follows, Meta
+from trl_lens.views.wire import Figure, Filter, Follows, Meta
 
+MOST_IN_A_LEGEND = 8
 _POINTS_IN_A_FIGURE = 4000
-_MOST_IN_A_LEGEND = 8
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,9 @@ class Series:
     name: str
     envelope: Envelope
     """Of this series alone."""
+    column: str
+    labels: dict[str, str] = field(default_factory=dict)
+    """With `column`, how the export names it."""
     run: str | None = None
     member: list[str] | None = None
 
@@ -46,6 +49,10 @@ class Lines:
     def table(self) -> Table:
         return self.measures[0].table
 
+    @property
+    def filters(self) -> tuple[Filter, ...]:
+        return filters_for(self.table) if "block" in self.pick else ()
+
     def draw(self, scene: Scene) -> Figure | None:
         first = self.measures[0]
         return line_figure(scene, list(self.series(scene)), self.axis or first.label, first.log)
@@ -61,10 +68,9 @@ class Lines:
                 for index, key in enumerate(envelope.keys):
                     member = [*self.by, *key] if self.by in (("head",), ("expert",)) else None
                     name = " ".join(member) if member else " · ".join(key) or measure.label
-                    if len(scene.runs) > 1:
-                        yield Series(run.name, envelope.only([index]), run=run.name)
-                    else:
-                        yield Series(name, envelope.only([index]), member=member)
+                    labels = dict((*self.where, *zip(self.by, key, strict=True)))
+                    own = Series(name, envelope.only([index]), measure.column, labels, None, member)
+                    yield replace(own, name=run.name, run=run.name) if scene.overlays else own
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,7 @@ class Scalar:
 
     table = tables.METRICS
     follows = Follows.STEPS
+    filters = ()
 
     def draw(self, scene: Scene) -> Figure | None:
         names = list(dict.fromkeys(name for run in scene.runs for name in scalar_names(run)))
@@ -87,6 +94,7 @@ class Progress:
 
     measure: Measure
     follows = Follows.STEPS
+    filters = ()
 
     @property
     def table(self) -> Table:
@@ -94,9 +102,15 @@ class Progress:
 
     def draw(self, scene: Scene) -> Figure | None:
         column = self.measure.column
-        series = [replace(s, name="training") for s in Lines((self.measure,)).series(scene)]
-        evaluations = _scalar_series(scene, scene.run, f"eval/{column}")
-        series += [replace(s, name="evaluation") for s in evaluations]
+        kinds = {
+            "training": Lines((self.measure,)).series(scene),
+            "evaluation": _scalar_series(scene, scene.run, f"eval/{column}"),
+        }
+        series = [
+            Series(kind, each.envelope, column, {"series": kind})
+            for kind, found in kinds.items()
+            for each in found
+        ]
         figure = line_figure(scene, series, self.measure.label, log=False)
         forecast = forecast_of(scene.run)
         if figure is None or forecast is None or not forecast.metric.endswith(column):
@@ -106,9 +120,11 @@ class Progress:
             return figure
         low, high = (value if bound is None else bound for bound in (forecast.low, forecast.high))
         interval = {"array": [high - value], "arrayminus": [value - low], "symmetric": False}
+        values = {"series": "forecast", "low": low, "high": high}
+        meta = Meta(role="fixed", fields={"step": "x", column: "y"}, values=values)
         figure.data.append(
             {"type": "scatter", "mode": "markers", "name": "forecast, 80% interval"}
-            | {"x": [end], "y": [value], "error_y": interval, "meta": Meta(role="fixed")}
+            | {"x": [end], "y": [value], "error_y": interval, "meta": meta}
             | {"marker": {"color": figures.colour(3), "size": 9, "symbol": "diamond"}}
         )
         figure.layout["showlegend"] = True
@@ -128,8 +144,8 @@ def _scalar_series(scene: Scene, run: RunView, name: str) -> Iterator[Series]:
     window = scene.window(table, selection, _points(len(scene.runs)))
     envelope = run.envelope(Measure(table, "value", name), selection, *window)
     if envelope.keys:
-        overlaid = run.name if len(scene.runs) > 1 else None
-        yield Series(overlaid or name, envelope, run=overlaid)
+        overlaid = run.name if scene.overlays else None
+        yield Series(overlaid or name, envelope, "value", {"name": name}, overlaid)
 
 
 def _points(lines: int) -> int:
@@ -141,10 +157,14 @@ def line_figure(scene: Scene, series: Sequence[Series], title: str, log: bool) -
     measured = [s for s in series if s.envelope.count.any() or s.envelope.broken.any()]
     if not measured:
         return None
-    data = [t for index, one in enumerate(measured) for t in _traces(one, index)]
-    log = log and any((s.envelope.high > 0).any() for s in measured)
-    y = figures.axis(title, log=log, fixedrange=True)
-    legend = 1 < len(measured) <= _MOST_IN_A_LEGEND
+    stride = scene.context["steps_in_bin"] = scene.stride or 1
+    data = [t for index, one in enumerate(measured) for t in _traces(one, index, stride)]
+    say_who_lacks_it(scene, data)
+    if any(s.envelope.count.max() > 1 for s in measured):
+        scene.notes.append(f"A point is the mean of {stride:,} steps. Faint lines are extremes.")
+    lows = np.concatenate([s.envelope.low.ravel() for s in measured])
+    y = figures.value_axis(title, lows, log=log, fixedrange=True)
+    legend = 1 < len(measured) <= MOST_IN_A_LEGEND
     layout = figures.layout(step_axis(scene), y, legend=legend)
     if any(s.envelope.broken.any() for s in measured):
         layout["yaxis2"] = {
@@ -157,17 +177,29 @@ def line_figure(scene: Scene, series: Sequence[Series], title: str, log: bool) -
     return Figure(data, with_events(layout, scene))
 
 
-def _traces(series: Series, index: int) -> Iterator[Json]:
+def say_who_lacks_it(scene: Scene, data: Sequence[Json]) -> None:
+    drawn = {trace["meta"].get("run") for trace in data}
+    if scene.overlays and (lacking := [run.name for run in scene.runs if run.name not in drawn]):
+        scene.notes.append(f"There are no values for {figures.some(lacking)}.")
+
+
+def _traces(series: Series, index: int, stride: int) -> Iterator[Json]:
     envelope = series.envelope
     broken = envelope.broken[:, 0]
     kept = (envelope.count[:, 0] > 0) | broken
     steps, colour = envelope.steps[kept], figures.colour(index)
     name = figures.text(series.name)
     shared = {"type": "scatter", "name": name, "legendgroup": name}
-    tags: Json = {
-        key: tag for key in ("run", "member") if (tag := getattr(series, key)) is not None
-    }
-    if envelope.count.max() > 1:
+    is_binned = envelope.count.max() > 1
+    of_a_bin = f"the {stride:,} steps from %{{x}}"
+
+    def meta(role: str, statistic: str, **values: str) -> Json:
+        tags = {key: tag for key in ("run", "member") if (tag := getattr(series, key)) is not None}
+        fields = {"step": "x"} | ({} if values else {series.column: "y"})
+        exported = {**series.labels, "statistic": statistic, **values}
+        return {"role": role, "fields": fields, "values": exported, **tags}
+
+    if is_binned:
         extremes = np.hstack([envelope.low, envelope.high])[kept]
         at = np.hstack([envelope.low_at, envelope.high_at])[kept]
         order = np.argsort(at, axis=None, kind="stable")
@@ -178,9 +210,11 @@ def _traces(series: Series, index: int) -> Iterator[Json]:
             "line": {"color": colour, "width": 1},
             "opacity": 0.35,
             "showlegend": False,
-            "hovertemplate": "step %{x}<br>extreme %{y:.5~g}<extra>%{fullData.name}</extra>",
-            "meta": {"role": "spread", **tags},
+            "hovertemplate": _hover("step %{x}", "%{y:.5~g}"),
+            "meta": meta("spread", "extreme"),
         }
+    # A bin with one value is shown at that value's own step.
+    steps = steps if is_binned else envelope.high_at[kept, 0]
     yield shared | {
         "x": steps.tolist(),
         "y": figures.numbers(envelope.mean[kept, 0]),
@@ -188,8 +222,8 @@ def _traces(series: Series, index: int) -> Iterator[Json]:
         "line": {"color": colour, "width": 1.75},
         "marker": {"size": 4 if len(steps) > 2 else 8},
         "cliponaxis": False,
-        "hovertemplate": "step %{x}<br>%{y:.5~g}<extra>%{fullData.name}</extra>",
-        "meta": {"role": "line", **tags},
+        "hovertemplate": _hover(f"mean of {of_a_bin}" if is_binned else "step %{x}", "%{y:.5~g}"),
+        "meta": meta("line", "mean" if is_binned else "value"),
     }
     if broken.any():
         yield shared | {
@@ -199,6 +233,10 @@ def _traces(series: Series, index: int) -> Iterator[Json]:
             "mode": "markers",
             "marker": {"color": figures.ALARM, "symbol": "x", "size": 8},
             "showlegend": False,
-            "hovertemplate": "step %{x}<br>NaN or inf<extra>%{fullData.name}</extra>",
-            "meta": {"role": "broken", **tags},
+            "hovertemplate": _hover(of_a_bin if stride > 1 else "step %{x}", figures.NOT_FINITE),
+            "meta": meta("broken", figures.NOT_FINITE, **{series.column: "nan"}),
         }
+
+
+def _hover(when: str, value: str) -> str:
+    return f"{when}<br>{value}<extra>%{{fullData.name}}</extra>"

@@ -8,14 +8,15 @@ from trl_lens.runs.envelopes import Envelope
 from trl_lens.runs.grouping import Selection
 from trl_lens.schema.frames import Floats
 from trl_lens.schema.table import Table
-from trl_lens.views.heatmaps import heatmaps, map_layout
+from trl_lens.views.figures import NOT_FINITE
+from trl_lens.views.heatmaps import heatmaps, legend_notes, map_layout
 from trl_lens.views.measures import Measure
 from trl_lens.views.run_view import RunView
-from trl_lens.views.scene import Scene
+from trl_lens.views.scene import Scene, filters_for
 from trl_lens.views.step_axis import step_axis, with_events
-from trl_lens.views.wire import Figure, Follows, Query
+from trl_lens.views.wire import Figure, Filter, Follows
 
-_MOST_ROWS = 320
+MOST_ROWS = 320
 _MOST_CELLS = 40_000
 
 
@@ -30,20 +31,34 @@ class Rows:
 
     @classmethod
     def of(
-        cls, run: RunView, measure: Measure, query: Query, where: tuple[tuple[str, str], ...] = ()
+        cls,
+        scene: Scene,
+        run: RunView,
+        measure: Measure,
+        where: tuple[tuple[str, str], ...] = (),
+        most: int = MOST_ROWS,
     ) -> "Rows":
-        column = "layer"
+        query, column = scene.query, "layer"
         if "parameter" in measure.table.columns:
-            if query.name:
+            if query.name or "layer" in dict(where):
                 column = "parameter"
             elif query.kind:
-                where = (*where, ("kind", query.kind))
-        names = run.options(measure.table, column, **dict(where))
-        kept = run.kept(names, query)
-        return cls(run, measure, Selection((column,), where), kept)
+                where, scene.context["kind"] = (*where, ("kind", query.kind)), query.kind
+        kept = run.kept(run.options(measure.table, column, **dict(where)), query)
+        if len(kept) > most:
+            whose = f" of {run.name}" * (len(scene.runs) > 1)
+            scene.notes.append(
+                f"Only the first {most:,} of {len(kept):,} rows{whose} are shown. Filter the "
+                "layers to see the others."
+            )
+        return cls(run, measure, Selection((column,), where), kept[:most])
+
+    @property
+    def column(self) -> str:
+        return self.selection.by[0]
 
     def envelope(self, first: int, last: int, stride: int = 1) -> Envelope:
-        shown = set(self.names[:_MOST_ROWS])
+        shown = set(self.names)
         return self.run.envelope(
             self.measure, self.selection, first, last, stride, lambda key: key[0] in shown
         )
@@ -53,23 +68,29 @@ class Rows:
 class StepMap:
     measure: Measure
     pick: tuple[str, ...] = ()
+    """With `layer` among them, it shows the tensors of one layer."""
     follows = Follows.STEPS
 
     @property
     def table(self) -> Table:
         return self.measure.table
 
+    @property
+    def filters(self) -> tuple[Filter, ...]:
+        return filters_for(self.table)
+
     def draw(self, scene: Scene) -> Figure | None:
-        query = replace(scene.query, tower=scene.query.part or scene.query.tower)
-        rows = Rows.of(scene.run, self.measure, query, scene.pick(self.table, self.pick))
-        return map_figure(scene, self.measure, rows.envelope(*map_window(scene, rows)))
+        if tower := scene.query.part:
+            if scene.query.tower not in ("", tower):
+                return None
+            scene.query = replace(scene.query, tower=tower)
+        rows = Rows.of(scene, scene.run, self.measure, scene.pick(self.table, self.pick))
+        envelope = rows.envelope(*map_window(scene, rows))
+        return map_figure(scene, self.measure, envelope, rows.column)
 
 
 def map_window(scene: Scene, rows: Rows) -> tuple[int, int, int]:
-    if (count := len(rows.names)) > _MOST_ROWS:
-        scene.notes.append(f"The first {_MOST_ROWS} of {count:,} rows. Filter to see the others.")
-    columns = _MOST_CELLS // min(max(count, 1), _MOST_ROWS)
-    return scene.window(rows.measure.table, rows.selection, columns)
+    return scene.window(rows.measure.table, rows.selection, _MOST_CELLS // max(len(rows.names), 1))
 
 
 def extreme(envelope: Envelope, measure: Measure) -> Floats:
@@ -77,25 +98,37 @@ def extreme(envelope: Envelope, measure: Measure) -> Floats:
 
 
 def map_figure(
-    scene: Scene, measure: Measure, envelope: Envelope, scale_of: Floats | None = None
+    scene: Scene,
+    measure: Measure,
+    envelope: Envelope,
+    row_name: str,
+    scale_of: Floats | None = None,
+    *,
+    statistic: str = "",
 ) -> Figure | None:
+    """`statistic` says what a cell of several steps holds, if that is not their extreme."""
     if not (envelope.count.any() or envelope.broken.any()):
         return None
-    stride = scene.stride or 1
+    stride, values, broken = scene.stride or 1, extreme(envelope, measure).T, envelope.broken.T
+    firsts = (envelope.steps - 1) // stride * stride + 1
+    rows, middles = [key[0] for key in envelope.keys], firsts + (stride - 1) / 2
+    fields = {"step": "text" if stride > 1 else "x", row_name: "y"}
+    data = heatmaps(measure, middles.tolist(), rows, values, broken, fields, scale_of)
+    scene.context["steps_in_bin"] = stride
     if stride > 1:
-        kept = "largest" if measure.keep == "high" else "smallest"
-        scene.notes.append(f"Each column shows the {kept} of {stride:,} steps.")
-    if envelope.broken.any():
-        scene.notes.append("Red cells hold a NaN or an inf.")
-    middles = (envelope.steps - 1) // stride * stride + (stride + 1) / 2
-    rows = [key[0] for key in envelope.keys]
-    values = extreme(envelope, measure).T
-    data = heatmaps(measure, middles.tolist(), rows, values, envelope.broken.T, scale_of)
-    if stride > 1:
+        kept = statistic or ("largest value" if measure.keep == "high" else "smallest value")
+        scene.notes.append(f"Each column covers {stride:,} steps and shows the {kept}.")
         at = envelope.high_at if measure.keep == "high" else envelope.low_at
-        data[0]["text"] = at.T.tolist()
-        data[0]["hovertemplate"] = data[0]["hovertemplate"].replace("%{x}", "step %{text}")
-    if np.isnan(values[~envelope.broken.T]).any():
+        for trace in data:
+            # The step of an extreme is known, and that of a NaN is not.
+            is_exact = trace["meta"]["role"] != "broken" and not statistic
+            steps = at.T if is_exact else np.broadcast_to(firsts, values.shape)
+            when = "step %{text}" if is_exact else f"the {stride:,} steps from %{{text}}"
+            trace["text"] = steps.tolist()
+            trace["hovertemplate"] = trace["hovertemplate"].replace("%{x}", when)
+            what = NOT_FINITE if trace["meta"]["role"] == "broken" else kept
+            trace["meta"]["values"] = {"statistic": what, **trace["meta"].get("values", {})}
+    scene.notes += legend_notes(data)
+    if np.isnan(values[~broken]).any():
         scene.notes.append("Blank cells were not measured.")
-    layout = map_layout(step_axis(scene), rows)
-    return Figure(data, with_events(layout, scene))
+    return Figure(data, with_events(map_layout(step_axis(scene), rows), scene))

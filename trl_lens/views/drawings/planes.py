@@ -87,7 +87,7 @@ class Plane:
         if "variance_explained" in known:
             walk = known.get("random_walk_variance")
             baseline = "" if walk is None else f" (a random walk: {walk:.0%})"
-            yield f"holds {known['variance_explained']:.0%} of the path's variance{baseline}"
+            yield f"explains {known['variance_explained']:.0%} of the path's variance{baseline}"
 
 
 def chosen_plane(scene: Scene) -> Plane | None:
@@ -108,20 +108,27 @@ def chosen_plane(scene: Scene) -> Plane | None:
         array[rows, columns] = values
         return array
 
-    finite = np.isfinite(grid["loss"])
+    finite, measured = np.isfinite(grid["loss"]), grid["measured"] == 1
+    # An older release let its interpolation overshoot.
+    overshoots = (grid["loss"] < 0) & (measured.any() and not (grid["loss"][measured] < 0).any())
+    if overshoots.any():
+        scene.notes.append("Blank areas were interpolated to below 0, and are not known.")
     path = run.columns(tables.PATH, step, plane=name)
-    fidelities = run.records(tables.FIDELITY, since=step)
+    fidelities = run.recording.records(tables.FIDELITY, step)
     stated = [row for row in fidelities if (row["step"], row["plane"]) == (step, name)]
+    fidelity = stated[-1] if stated else {}
+    scene.context |= {"step": step, "plane": name, "trusted": fidelity.get("trusted") != 0}
+    scene.context |= {column: fidelity.get(column) for column in ("error", "caveat")}
     return Plane(
         name,
         x,
         y,
-        loss=shaped(np.where(finite, grid["loss"], np.nan), np.nan),
+        loss=shaped(np.where(finite & ~overshoots, grid["loss"], np.nan), np.nan),
         broken=shaped(~finite & ~is_missing(grid["loss"]), False),
-        measured=shaped(grid["measured"] == 1, False),
+        measured=shaped(measured, False),
         paths={
             label: {column: values[path["run"] == label] for column, values in path.items()}
             for label in dict.fromkeys(path["run"].tolist())
         },
-        fidelity=stated[-1] if stated else {},
+        fidelity=fidelity,
     )

@@ -1,4 +1,4 @@
-"""The loss along the recent direction of travel."""
+"""The loss along the direction of the last updates."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ from trl_lens.views.wire import Figure, Follows, Meta
 class RateCurves:
     table = tables.RATE_PROBE
     follows = Follows.CURSOR
+    filters = ()
 
     def draw(self, scene: Scene) -> Figure | None:
         probe = scene.run.columns(self.table, scene.moment(self.table) or 0)
@@ -28,7 +29,7 @@ class RateCurves:
             rows = rows[np.argsort(probe["k"][rows])]
             losses = probe["loss"][rows]
             lowest = np.arange(len(rows)) == np.argmin(np.nan_to_num(losses, nan=np.inf))
-            whole = group == tables.WHOLE_MODEL
+            whole, labels = group == tables.WHOLE_MODEL, {"group": group}
             data.append(
                 {
                     "type": "scatter",
@@ -39,17 +40,19 @@ class RateCurves:
                     "line": {"color": figures.colour(index), "width": 3 if whole else 1.5},
                     "marker": {"size": np.where(lowest, 11, 4).tolist(), "opacity": 1},
                     "hovertemplate": "k = %{x}<br>%{y:.5~g}<extra>%{fullData.name}</extra>",
-                    "meta": Meta(role="fixed"),
+                    "meta": Meta(role="fixed", fields={"k": "x", "loss": "y"}, values=labels),
                 }
             )
         if not data:
             return None
         if (broken := probe["k"][measured & ~np.isfinite(probe["loss"])]).size:
             listed = ", ".join(f"{k:g}" for k in np.unique(broken))
-            scene.notes.append(f"{figures.NOT_FINITE} at k = {listed}.")
-        x = figures.axis("k, in multiples of the last ten steps' displacement")
+            scene.notes.append(f"The loss is {figures.NOT_FINITE} at k = {listed}.")
+        x = figures.axis("k, the multiple of the last ten updates that is added")
         x |= {"type": "category", "categoryarray": [f"{k:g}" for k in multiples]}
         y = figures.axis("loss", **_near_the_lowest(probe["loss"]))
+        if np.nanmax(probe["loss"], initial=-np.inf) > y.get("range", [np.inf])[-1]:
+            scene.notes.append("The highest losses are above the top of the axis.")
         return Figure(data, figures.layout(x, y, legend=True))
 
 

@@ -1,4 +1,4 @@
-"""What a policy writes, and what it is paid for."""
+"""What a policy writes, and the rewards that it gets."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ _MOST_POINTS, _BARS = 1500, 20
 class LengthAgainstReward:
     table = tables.COMPLETIONS
     follows = Follows.NOTHING
+    filters = ()
 
     def draw(self, scene: Scene) -> Figure | None:
         say_if_cut(scene, self.table)
@@ -30,11 +31,15 @@ class LengthAgainstReward:
             for name in ("tokens", "reward")
         )
         data = []
-        thirds = np.array_split(figures.spaced(len(steps), _MOST_POINTS), 3)
+        shown = figures.spaced(len(steps), _MOST_POINTS)
+        if len(shown) < len(steps):
+            scene.notes.append(f"{len(shown):,} of {len(steps):,} completions are drawn.")
+        thirds, fields = np.array_split(shown, 3), {"tokens": "x", "reward": "y"}
         for index, own in enumerate(filter(len, thirds)):
-            points = {"x": figures.numbers(tokens[own]), "y": figures.numbers(rewards[own], 4)}
+            points = {"x": figures.numbers(tokens[own]), "y": figures.numbers(rewards[own])}
+            meta = Meta(role="fixed", fields=fields, values={"step": steps[own].tolist()})
             data.append(
-                {"type": "scatter", "mode": "markers", **points, "meta": Meta(role="fixed")}
+                {"type": "scatter", "mode": "markers", **points, "meta": meta}
                 | {"name": f"steps {steps[own[0]]:,} to {steps[own[-1]]:,}"}
                 | {"marker": {"color": figures.colour(index), "size": 6, "opacity": 0.6}}
                 | {"hovertemplate": "%{x} tokens<br>reward %{y}<extra>%{fullData.name}</extra>"}
@@ -47,6 +52,7 @@ class LengthAgainstReward:
 class PromptsBySuccess:
     table = tables.ROWS
     follows = Follows.NOTHING
+    filters = ()
 
     def draw(self, scene: Scene) -> Figure | None:
         examples = Examples(uses := recent_uses(scene))
@@ -56,13 +62,15 @@ class PromptsBySuccess:
         is_tied = examples.total((uses["reward_std"] > 0).astype(float)) == 0
         edges, data = np.histogram_bin_edges(rewards[known], _BARS), []
         for index, (name, chosen) in enumerate(
-            {"teaches": ~is_tied, "always tied": is_tied}.items()
+            {"rewards differ": ~is_tied, "rewards always equal": is_tied}.items()
         ):
             counts, _ = np.histogram(rewards[known & chosen], edges)
             bars = {"x": figures.numbers(edges[:-1]), "y": counts.tolist(), "offset": 0}
+            fields = {"reward_from": "x", "prompts": "y"}
+            meta = Meta(role="fixed", fields=fields, values={"series": name})
             data.append(
                 {"type": "bar", "name": name, "width": float(edges[1] - edges[0]), **bars}
-                | {"marker": {"color": figures.colour(index)}, "meta": Meta(role="fixed")}
+                | {"marker": {"color": figures.colour(index)}, "meta": meta}
                 | {"hovertemplate": f"from %{{x:.3~g}}<br>%{{y}} prompts<extra>{name}</extra>"}
             )
         axes = figures.axis("a prompt's mean reward"), figures.axis("prompts")
@@ -73,6 +81,7 @@ class PromptsBySuccess:
 class EarlyAndLate:
     table = tables.COMPLETIONS
     follows = Follows.CURSOR
+    filters = ()
 
     def draw(self, scene: Scene) -> Sheet | None:
         steps = scene.run.step_near(self.table, 0), scene.moment(self.table)

@@ -12,12 +12,19 @@ from trl_lens.views.drawings.planes import Columns, Plane, chosen_plane
 from trl_lens.views.figures import Json, numbers
 from trl_lens.views.heatmaps import colour_bar
 from trl_lens.views.scene import Scene
+from trl_lens.views.step_axis import along_steps
 from trl_lens.views.wire import Figure, Follows, Meta
 
 # Warm colours and white, since the surface takes the cool ones.
 _PATH_COLOURS = ["#ff7a1a", "#ff6fd8", "#ffffff", "#bd1f01", "#92dadd", "#b9ac70"]
 _UNTRUSTED = [[0, "#3d4350"], [1, "#d9dce2"]]
 _LEVELS = 16
+_LINES = {
+    "surface_loss": "loss on the surface",
+    "true_loss": "true loss",
+    "off_plane": "distance from the plane",
+    "in_plane": "distance within the plane",
+}
 CAMERA = {"eye": {"x": 1.1, "y": -1.42, "z": 0.85}, "center": {"x": 0, "y": 0, "z": -0.15}}
 
 
@@ -27,6 +34,7 @@ class Surface:
     """As contours, seen from above."""
     table = tables.SURFACE
     follows = Follows.NOTHING
+    filters = ()
 
     def draw(self, scene: Scene) -> Figure | None:
         if (plane := chosen_plane(scene)) is None:
@@ -34,7 +42,7 @@ class Surface:
         known = plane.loss[np.isfinite(plane.loss)]
         low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 1.0)
         levels = contour_levels(low, high)
-        ground = {
+        grid = {
             "name": "loss",
             "x": numbers(plane.x),
             "y": numbers(plane.y),
@@ -42,9 +50,13 @@ class Surface:
             "colorscale": "Viridis" if plane.trusted else _UNTRUSTED,
             "colorbar": colour_bar("loss") | {"len": 1 if self.flat else 0.6},
             "hovertemplate": "loss %{z:.5~g}<extra></extra>",
-            "meta": Meta(role="map" if plane.trusted else "fixed"),
+            "meta": Meta(
+                role="map" if plane.trusted else "fixed",
+                fields={"x": "x", "y": "y", "loss": "z"},
+                values={"series": "surface", "measured": plane.measured.tolist()},
+            ),
         }
-        data, layout = (_flat if self.flat else _solid)(plane, ground, levels)
+        data, layout = (_flat if self.flat else _solid)(plane, grid, levels)
         kind = "scatter" if self.flat else "scatter3d"
         for mark in _marks(plane, low, high, self.flat):
             if self.flat:
@@ -59,6 +71,7 @@ class AlongPath:
     shows: Literal["loss", "distance"]
     table = tables.PATH
     follows = Follows.NOTHING
+    filters = ()
 
     def draw(self, scene: Scene) -> Figure | None:
         plane = chosen_plane(scene)
@@ -67,26 +80,25 @@ class AlongPath:
         data: list[Json] = []
         for run, path in plane.paths.items():
             if self.shows == "loss":
-                lines = {"surface": plane.height(path["x"], path["y"]), "true": path["true_loss"]}
+                heights = plane.height(path["x"], path["y"])
+                lines = {"surface_loss": heights, "true_loss": path["true_loss"]}
             else:
-                lines = {
-                    "off the plane": path["off_plane"],
-                    "in it": np.hypot(path["x"], path["y"]),
-                }
-                # Only the path's own plane is laid out in the units of the weights.
-                lines = lines if plane.name == "path" else {"off the plane": path["off_plane"]}
+                lines = {"off_plane": path["off_plane"]}
+                if plane.name == "path":  # Only that plane is laid out in the weights' units.
+                    lines["in_plane"] = np.hypot(path["x"], path["y"])
             for name, values in lines.items():
-                known = np.isfinite(values)
+                known, fields = np.isfinite(values), {"path_step": "x", name: "y"}
                 data.append(
-                    {"type": "scatter", "name": figures.text(f"{run} {name}".strip())}
+                    {"type": "scatter", "name": figures.text(f"{run} {_LINES[name]}".strip())}
                     | {"x": numbers(path["path_step"][known], 16), "y": numbers(values[known])}
-                    | {"mode": "markers" if name == "true" else "lines", "meta": Meta(role="fixed")}
+                    | {"mode": "markers" if name == "true_loss" else "lines"}
+                    | {"meta": Meta(role="fixed", fields=fields, values={"series": run or "path"})}
                     | {"line": {"color": figures.colour(len(data)), "width": 1.75}}
                     | {"marker": {"symbol": "diamond", "size": 8}}
                 )
         x = figures.axis("step", range=[-0.01 * (scene.step or 1), 1.01 * (scene.step or 1)])
         y = figures.axis("loss" if self.shows == "loss" else "distance (weight units)")
-        return Figure(data, figures.layout(x | {"fixedrange": True}, y, legend=True))
+        return Figure(data, along_steps(figures.layout(x | {"fixedrange": True}, y, legend=True)))
 
 
 def contour_levels(low: float, high: float) -> Json:
@@ -95,9 +107,9 @@ def contour_levels(low: float, high: float) -> Json:
     return {"start": low // size * size, "end": high, "size": size}
 
 
-def _solid(plane: Plane, ground: Json, levels: Json) -> tuple[list[Json], Json]:
+def _solid(plane: Plane, grid: Json, levels: Json) -> tuple[list[Json], Json]:
     lines = {"show": True, "color": "#ffffff", "width": 1, "highlight": False, **levels}
-    surface = ground | {
+    surface = grid | {
         "type": "surface",
         "contours": {"z": lines, "x": {"highlight": False}, "y": {"highlight": False}},
         "lighting": {"ambient": 0.85, "diffuse": 0.4, "specular": 0.08, "roughness": 0.8},
@@ -112,8 +124,8 @@ def _solid(plane: Plane, ground: Json, levels: Json) -> tuple[list[Json], Json]:
     return [surface], {"scene": scene | {"aspectmode": "manual"}, "margin": margin}
 
 
-def _flat(plane: Plane, ground: Json, levels: Json) -> tuple[list[Json], Json]:
-    contours = ground | {
+def _flat(plane: Plane, grid: Json, levels: Json) -> tuple[list[Json], Json]:
+    contours = grid | {
         "type": "contour",
         "contours": levels,
         "connectgaps": False,
@@ -128,8 +140,8 @@ def _flat(plane: Plane, ground: Json, levels: Json) -> tuple[list[Json], Json]:
         "meta": Meta(role="fixed"),
     }
     x, y = (
-        figures.axis(title, range=numbers(grid[[0, -1]]), showgrid=False)
-        for title, grid in zip(plane.axes, (plane.x, plane.y), strict=True)
+        figures.axis(title, range=numbers(ticks[[0, -1]]), showgrid=False)
+        for title, ticks in zip(plane.axes, (plane.x, plane.y), strict=True)
     )
     return [contours, dots], figures.layout(x, y, right=84)
 
@@ -145,15 +157,26 @@ def _marks(plane: Plane, low: float, high: float, flat: bool) -> Iterator[Json]:
             "mode": "markers",
             "marker": {"color": figures.ALARM, "symbol": "x", "size": size * 0.6},
             "hoverinfo": "name",
+            "meta": Meta(
+                role="fixed",
+                fields={"x": "x", "y": "y"},
+                values={"series": "surface", "loss": "nan"},
+            ),
         }
     for index, (run, path) in enumerate(plane.paths.items()):
         colour, name = _PATH_COLOURS[index % len(_PATH_COLOURS)], figures.text(run or "path")
+        # The line is drawn a little above the surface, so its height is not exported.
+        exported = {name: numbers(path[name]) for name in ("off_plane", "true_loss")}
         yield _placed(path, plane.height(path["x"], path["y"]) + lift) | {
             "name": name,
             "mode": "lines",
             "line": {"color": colour, "width": 2.5 if flat else 7},
             "hovertemplate": "step %{customdata}<extra>%{fullData.name}</extra>",
-            "meta": Meta(role="path"),
+            "meta": Meta(
+                role="path",
+                fields={"x": "x", "y": "y", "path_step": "customdata"},
+                values={"series": run or "path", **exported},
+            ),
         }
         known = np.isfinite(path["true_loss"])
         snapshots = {column: values[known] for column, values in path.items()}
@@ -167,7 +190,7 @@ def _marks(plane: Plane, low: float, high: float, flat: bool) -> Iterator[Json]:
         }
     centre = plane.height(np.zeros(1), np.zeros(1)) + lift
     yield {"x": [0], "y": [0], "z": numbers(centre), "mode": "markers", "hoverinfo": "name"} | {
-        "name": "the weights",
+        "name": "weights at this step",
         "marker": {"color": "#ffffff", "size": size * 1.4, "line": edge | {"width": 2}},
         "meta": Meta(role="cursor"),
     }

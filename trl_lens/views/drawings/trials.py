@@ -1,4 +1,4 @@
-"""The trials of a search, against their settings and each other."""
+"""The trials of a sweep, against their settings and each other."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,32 +7,51 @@ import numpy as np
 
 from trl_lens.schema import tables
 from trl_lens.views import figures
+from trl_lens.views.drawings.cells import number_cell, text_cell
 from trl_lens.views.drawings.surfaces import CAMERA, contour_levels
 from trl_lens.views.figures import Json, numbers, text
 from trl_lens.views.heatmaps import colour_bar
-from trl_lens.views.scene import Scene
-from trl_lens.views.trials import Sweep, Trial, sweeps_in
-from trl_lens.views.wire import Figure, Follows, Meta
+from trl_lens.views.scene import NothingToDrawError, Scene
+from trl_lens.views.trials import Sweep, Trial, sweep_name, sweeps_in
+from trl_lens.views.wire import Figure, Follows, Meta, Sheet, Span
 
 _BEST, _FINISHED = "#f57c00", figures.PALETTE[0]
-_FIXED = {"meta": Meta(role="fixed")}
 _GRID = np.linspace(0, 1, 31)
 _LEAST_TICK_DISTANCE = 0.15
 
 
 @dataclass(frozen=True)
 class OfSweep:
-    """Draws the search that the run in focus belongs to."""
+    """Draws the sweep that the selected run belongs to."""
 
-    figure: Callable[[Sweep, Scene], Figure | None]
+    figure: Callable[[Sweep, Scene], Figure | Sheet]
     table = tables.TRIAL
     follows = Follows.NOTHING
+    filters = ()
 
-    def draw(self, scene: Scene) -> Figure | None:
-        for sweep in sweeps_in(scene.everyone).values():
-            if any(trial.run == scene.run.name for trial in sweep.trials):
-                return self.figure(sweep, scene)
-        return None
+    def draw(self, scene: Scene) -> Figure | Sheet | None:
+        if (sweep := sweeps_in(scene.everyone).get(sweep_name(scene.run))) is None:
+            return None
+        scene.context = {"sweep": sweep.name}
+        return self.figure(sweep, scene)
+
+
+def trial_table(sweep: Sweep, scene: Scene) -> Sheet:
+    rows = [
+        [
+            [Span(str(trial.number), value=trial.number, run=trial.run)],
+            *(
+                [Span(each.shown, value=float(each.value) if each.is_range else None)]
+                for each in trial.settings.values()
+            ),
+            number_cell(trial.value if trial.outcome == "finished" else None, 5),
+            number_cell(trial.steps, 7),
+            text_cell(trial.outcome),
+            text_cell(trial.reason),
+        ]
+        for trial in sweep.ranked
+    ]
+    return Sheet(["Trial", *sweep.names, sweep.metric, "Steps", "Outcome", "Reason"], rows)
 
 
 def parallel_coordinates(sweep: Sweep, scene: Scene) -> Figure:
@@ -49,19 +68,19 @@ def parallel_coordinates(sweep: Sweep, scene: Scene) -> Figure:
         heights += [results[trial.number]] if trial.number in results else []
         kind, style = _look(sweep, trial)
         data.append(
-            {"type": "scatter", "mode": "lines+markers", "name": kind, "line": style, **_FIXED}
-            # Centred on 0, which keeps the frontend from making the axis logarithmic.
-            | {"x": list(range(len(heights))), "y": numbers(np.array(heights) - 0.5)}
-            | {"customdata": [_described(trial)] * len(heights), "marker": {"size": 5}}
-            | {"hovertemplate": "%{customdata}<extra></extra>", "showlegend": kind not in named}
+            {"type": "scatter", "mode": "lines+markers", "name": kind, "line": style}
+            | {"meta": Meta(role="fixed", values=trial.row)}
+            | {"x": list(range(len(heights))), "y": numbers(heights)}
+            | {"marker": {"size": 5}, "showlegend": kind not in named}
+            | _identified([trial] * len(heights))
         )
         named.add(kind)
     titles = [text(name) for name in (*sweep.names, sweep.metric)]
     x = figures.axis("setting", tickvals=list(range(len(titles))), ticktext=titles, gridwidth=2)
     x |= {"range": [-0.35, len(titles) - 0.75], "fixedrange": True}
-    y = figures.axis("value", range=[-0.56, 0.56], visible=False, fixedrange=True)
+    y = figures.axis("value", range=[-0.06, 1.06], visible=False, fixedrange=True)
     labels = [
-        {"x": index, "y": position - 0.5, "text": label, "showarrow": False}
+        {"x": index, "y": position, "text": label, "showarrow": False}
         | {"xanchor": "right", "xshift": -5, "bgcolor": "rgba(138, 145, 158, 0.25)"}
         for index, own in enumerate(ticks)
         for position, label in own.items()
@@ -70,8 +89,8 @@ def parallel_coordinates(sweep: Sweep, scene: Scene) -> Figure:
     return Figure(data, figures.layout(x, y, legend=True, left=16) | {"annotations": labels})
 
 
-def result_surface(sweep: Sweep, scene: Scene, *, flat: bool) -> Figure | None:
-    from scipy.interpolate import RBFInterpolator  # Slow to import, and only a search needs it.
+def result_surface(sweep: Sweep, scene: Scene, *, flat: bool) -> Figure:
+    from scipy.interpolate import RBFInterpolator  # Slow to import, and only a sweep needs it.
 
     names = list(dict.fromkeys([*sweep.importances, *sweep.names]))
     across = scene.choose("across", names)
@@ -82,11 +101,10 @@ def result_surface(sweep: Sweep, scene: Scene, *, flat: bool) -> Figure | None:
         place = tuple(trial.settings[name].position for name in (across, along))
         best_at.setdefault(place, trial.value or 0.0)
     if len(best_at) < 3:
-        scene.notes.append("This needs two settings, and results at three places.")
-        return None
+        raise NothingToDrawError("This needs two settings, and results for three pairs of values.")
     # A linear kernel makes up no hills or dips between the trials.
-    ground = RBFInterpolator(list(best_at), list(best_at.values()), kernel="linear", smoothing=1e-6)
-    heights = ground(np.stack(np.meshgrid(_GRID, _GRID), axis=-1).reshape(-1, 2))
+    fit = RBFInterpolator(list(best_at), list(best_at.values()), kernel="linear", smoothing=1e-6)
+    heights = fit(np.stack(np.meshgrid(_GRID, _GRID), axis=-1).reshape(-1, 2))
     data: list[Json] = [
         {"type": "contour" if flat else "surface", "name": text(sweep.metric), "hoverinfo": "skip"}
         | {"x": numbers(_GRID), "y": numbers(_GRID), "z": numbers(heights.reshape(len(_GRID), -1))}
@@ -97,7 +115,7 @@ def result_surface(sweep: Sweep, scene: Scene, *, flat: bool) -> Figure | None:
     for kind, own in _by_kind(sweep, known).items():
         marker = {"color": _look(sweep, own[0])[1]["color"], "size": 10 if flat else 5}
         data.append(
-            _points(own, kind, marker | {"line": {"color": "#ffffff", "width": 1}})
+            _points(own, kind, marker | {"line": {"color": "#ffffff", "width": 1}}, {})
             | {a: [t.settings[n].position for t in own] for a, n in (("x", across), ("y", along))}
         )
         if not flat:
@@ -117,31 +135,31 @@ def result_surface(sweep: Sweep, scene: Scene, *, flat: bool) -> Figure | None:
     return Figure(data, {"scene": axes, "margin": margin, "showlegend": True})
 
 
-def importances(sweep: Sweep, scene: Scene) -> Figure | None:
+def importances(sweep: Sweep, scene: Scene) -> Figure:
     if not (shares := sweep.importances):
-        scene.notes.append("This needs four trials that have ended.")
-        return None
-    bars = {"type": "bar", "name": "importance", "marker": {"color": _FINISHED}, **_FIXED}
-    bars |= {"x": [text(name) for name in shares], "y": numbers(list(shares.values()), 3)}
+        raise NothingToDrawError("This needs four trials that have ended.")
+    meta = Meta(role="fixed", fields={"setting": "x", "importance": "y"})
+    bars = {"type": "bar", "name": "importance", "marker": {"color": _FINISHED}, "meta": meta}
+    bars |= {"x": [text(name) for name in shares], "y": numbers(list(shares.values()))}
     x = figures.axis("setting") | {"type": "category"}
     return Figure([bars], figures.layout(x, figures.axis("share", range=[0, 1], tickformat=".0%")))
 
 
-def race(sweep: Sweep, scene: Scene) -> Figure | None:
-    if not sweep.race:
-        scene.notes.append("This needs a trial that has finished.")
-        return None
-    steps = {trial.number: steps for trial, steps in sweep.race}
-    data = [
-        _points(own, kind, {"color": _look(sweep, own[0])[1]["color"], "size": 10})
-        | {"x": [steps[t.number] for t in own], "y": numbers([t.jitter for t in own], 3)}
-        | {"mode": "markers+text", "text": [str(t.number) for t in own]}
-        | {"textposition": "middle right", "cliponaxis": False}
-        for kind, own in _by_kind(sweep, [trial for trial, _ in sweep.race]).items()
-    ]
+def speed_and_stability(sweep: Sweep, scene: Scene) -> Figure:
+    if not sweep.speeds:
+        raise NothingToDrawError("This needs a trial that has finished.")
+    steps, data = {trial.number: steps for trial, steps in sweep.speeds}, []
+    fields = {"steps_to_median": "x", "jitter": "y"}
+    for kind, own in _by_kind(sweep, [trial for trial, _ in sweep.speeds]).items():
+        data.append(
+            _points(own, kind, {"color": _look(sweep, own[0])[1]["color"], "size": 10}, fields)
+            | {"x": [steps[t.number] for t in own], "y": numbers([t.jitter for t in own])}
+            | {"mode": "markers+text", "text": [str(t.number) for t in own]}
+            | {"textposition": "middle right", "cliponaxis": False}
+        )
     scene.notes += list(sweep.verdicts())[1:3]
-    x = figures.axis("steps to where the median trial ended")
-    return Figure(data, figures.layout(x, figures.axis("jitter of the gradient's norm")))
+    x = figures.axis("steps to reach the median trial's result")
+    return Figure(data, figures.layout(x, figures.axis("jitter of the gradient norm")))
 
 
 def _look(sweep: Sweep, trial: Trial) -> tuple[str, Json]:
@@ -160,10 +178,20 @@ def _by_kind(sweep: Sweep, trials: Sequence[Trial]) -> dict[str, list[Trial]]:
     return kinds
 
 
-def _points(trials: Sequence[Trial], name: str, marker: Json) -> Json:
-    return {"type": "scatter", "mode": "markers", "name": name, "marker": marker, **_FIXED} | {
-        "customdata": [_described(trial) for trial in trials],
-        "hovertemplate": "%{customdata}<extra></extra>",
+def _points(trials: Sequence[Trial], name: str, marker: Json, fields: dict[str, str]) -> Json:
+    rows = [trial.row for trial in trials]
+    values = {column: [row[column] for row in rows] for column in rows[0]}
+    meta = Meta(role="fixed", fields=fields, values=values)
+    points = {"type": "scatter", "mode": "markers", "name": name, "marker": marker, "meta": meta}
+    return points | _identified(trials)
+
+
+def _identified(trials: Sequence[Trial]) -> Json:
+    """What a hover says of each point, and the run that a click on it selects."""
+    return {
+        "hovertext": [_described(trial) for trial in trials],
+        "customdata": [text(trial.run) for trial in trials],
+        "hovertemplate": "%{hovertext}<extra></extra>",
     }
 
 

@@ -1,21 +1,13 @@
 """The public way to read runs."""
 
 import os
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from trl_lens.runs.logdir import Logdir
-from trl_lens.runs.progress import progress_bar
+from trl_lens.runs.lookup import read_recordings, table_named
 from trl_lens.runs.recording import Recording
-from trl_lens.schema.table import Table
-from trl_lens.schema.tables import TABLES
 
 if TYPE_CHECKING:
     import pandas as pd
-
-
-class NoRunsError(FileNotFoundError):
-    """A path holds no run of the lens."""
 
 
 class Run:
@@ -52,21 +44,3 @@ class Run:
 def read(path: str | os.PathLike[str]) -> dict[str, Run]:
     """The runs under `path`, by their folder relative to it. A run's own folder is named `"."`."""
     return {name: Run(recording) for name, recording in read_recordings(path).items()}
-
-
-def read_recordings(path: str | os.PathLike[str]) -> dict[str, Recording]:
-    """The runs under `path`, or a `NoRunsError` that says why there are none."""
-    logdir = Logdir(path)
-    if not logdir.exists():
-        raise NoRunsError(f"{path} is not a folder.")
-    with progress_bar("Reading the events") as progress:
-        if recordings := logdir.refresh(progress):
-            return recordings
-    advice: Sequence[str] = logdir.notes or ['Train with report_to="trl_lens" to record one.']
-    raise NoRunsError(" ".join([f"There are no runs of trl-lens in {path}.", *advice]))
-
-
-def table_named(name: str) -> Table:
-    if name not in TABLES:
-        raise ValueError(f"There is no table {name!r}. The tables are: {', '.join(TABLES)}.")
-    return TABLES[name]

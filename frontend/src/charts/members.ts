@@ -7,7 +7,7 @@ const MOST_TOLD_APART = 10;
  * Joins the heads or experts that are not chosen into one grey trace, behind the chosen one.
  * plotly's time goes by the trace, so this is also what keeps 64 heads quick.
  */
-export function withCrowdMerged(data: Trace[], choices: Record<string, string>): Trace[] {
+export function withOthersMerged(data: Trace[], choices: Record<string, string>): Trace[] {
   const members = data.filter(
     (trace): trace is Points => !!trace.meta.member && trace.meta.role !== "broken",
   );
@@ -18,7 +18,7 @@ export function withCrowdMerged(data: Trace[], choices: Record<string, string>):
   // A line's extremes pass through its mean, so they are enough.
   const spread = new Set(others.flatMap(({ name, meta }) => (meta.role === "spread" ? name : [])));
   const drawn = others.filter(({ name, meta }) => meta.role === "spread" || !spread.has(name));
-  const crowd: Points = {
+  const merged: Points = {
     type: "scatter",
     mode: "lines",
     name: "others",
@@ -35,5 +35,5 @@ export function withCrowdMerged(data: Trace[], choices: Record<string, string>):
       marker: { color: "#8a919e" },
     }),
   };
-  return [crowd, ...data.filter((trace) => !others.includes(trace as Points))];
+  return [merged, ...data.filter((trace) => !others.includes(trace as Points))];
 }

@@ -1,0 +1,34 @@
+"""The steps at which the gradient spiked or was not finite."""
+
+from dataclasses import dataclass
+
+from trl_lens.schema import tables
+from trl_lens.views.drawings.cells import step_cell, text_cell
+from trl_lens.views.scene import Scene
+from trl_lens.views.wire import Follows, Sheet
+
+_COLUMNS = {
+    "Kind": "kind",
+    "Phase": "phase",
+    "Module": "module",
+    "Outcome": "outcome",
+    "Dataset rows": "rows",
+}
+_MOST_LISTED = 100
+
+
+@dataclass(frozen=True)
+class Incidents:
+    table = tables.INCIDENTS
+    follows = Follows.NOTHING
+    filters = ()
+
+    def draw(self, scene: Scene) -> Sheet | None:
+        incidents = scene.run.records(self.table)
+        if len(incidents) > _MOST_LISTED:
+            scene.notes.append(f"These are the first {_MOST_LISTED} of {len(incidents):,}.")
+        rows = [
+            [step_cell(each["step"]), *(text_cell(each[name]) for name in _COLUMNS.values())]
+            for each in incidents[:_MOST_LISTED]
+        ]
+        return Sheet(["Step", *_COLUMNS], rows) if rows else None

@@ -1,0 +1,50 @@
+"""What a run did not measure, and why."""
+
+from trl_lens.schema import tables
+from trl_lens.schema.table import Table
+from trl_lens.views.run_view import RunView
+from trl_lens.views.wire import Gap
+
+_MOST_LISTED = 200
+
+# The lens records no reason for these, because nothing went wrong.
+_NEVER_RECORDED = {
+    tables.SURFACE: "No surface has been drawn yet. One is drawn at the end of a run, unless "
+    "enable_3d is off. Set plot_frequency to get them sooner.",
+    tables.PATH: "No surface with a path has been drawn yet.",
+    tables.CURVATURE: "Curvature is measured at the end of a run, unless enable_3d is off.",
+    tables.RATE_PROBE: "The learning rate is first probed at step 20, or after the warm-up.",
+    tables.NOISE: "This needs gradient accumulation or several ranks.",
+    tables.EXPERTS: "No experts were found in this model.",
+    tables.POLICY: "Only GRPO and RLOO have policy updates.",
+    tables.PREFERENCES: "Only DPO compares chosen and rejected answers.",
+    tables.OBJECTIVES: "This needs a loss with several terms.",
+    tables.OBJECTIVE_COSINES: "This needs a loss with several terms.",
+    tables.BATCH: "This needs a model that is called with input_ids or with token labels.",
+    tables.TRIAL: "This run is not a trial of a sweep.",
+    tables.METRICS: "The trainer has not logged this.",
+}
+
+
+def gaps_of(run: RunView) -> list[Gap]:
+    """Each gap once, at its first step."""
+    gaps: dict[tuple[str, str], Gap] = {}
+    for record in run.records(tables.NOT_MEASURED):
+        gaps.setdefault((record["what"], record["reason"]), Gap(**record))
+    return list(gaps.values())[:_MOST_LISTED]
+
+
+def why_not(run: RunView, table: Table) -> str:
+    """The recorded reason why a table or a column of it is empty, or else the usual one."""
+    names = {table.name, *(f"{table.name}.{column}" for column in table.columns)}
+    if table in (tables.PATH, tables.FIDELITY):
+        names.add(tables.SURFACE.name)
+    if table is tables.OBJECTIVE_COSINES:
+        names.add(tables.OBJECTIVES.name)
+    if reasons := [gap.reason for gap in gaps_of(run) if gap.what in names]:
+        return " ".join(list(dict.fromkeys(reasons))[:3])
+    if run.recording.is_plain:
+        return "This run was not recorded with trl-lens, and its scalars have no such values."
+    if run.has(table):
+        return "Nothing was measured for these steps and filters. Widen them to see more."
+    return _NEVER_RECORDED.get(table, "Nothing has been recorded for this yet.")
