@@ -1,8 +1,5 @@
 """What a reader can do in the tab."""
 
-import csv
-import io
-
 import pytest
 from playwright.sync_api import expect
 
@@ -24,6 +21,7 @@ def test_zoom_and_cursor_are_shared_and_survive_a_reload(open_tab):
 
     tab.click("gradients/map", (3333 - span[0]) / (span[1] - span[0]), 5.5 / 14)
     expect(tab.field("Step")).to_have_value("3333")
+    tab.plot("gradients/flow")
     expect(tab.card("gradients/flow")).to_contain_text("at step 3,333")
     x, _ = tab.point("scalars/chosen", (3333 - span[0]) / (span[1] - span[0]), 0)
     assert tab.card("scalars/chosen").locator(".cursor").bounding_box()["x"] == pytest.approx(
@@ -75,8 +73,9 @@ def test_playback_moves_along_the_path_and_keys_work(open_tab):
     expect(tab.field("Step")).to_have_value("12")
     tab.until("surface/3d", "data.at(-1).x[0] === data[1].x[12]")
 
-    for key in ("Escape", "Shift+ArrowLeft", "ArrowLeft", "]"):
+    for key in ("Escape", "Shift+ArrowLeft", "ArrowLeft", "]", "]", "]"):
         tab.page.keyboard.press(key)
+    tab.plot("gradients/flow")
     expect(tab.card("gradients/flow")).to_contain_text("at step 189")
     before = tab.read("gradients/flow", "[data[0].y, data[0].marker.color]")
     for key in ("Escape", "p"):
@@ -89,15 +88,16 @@ def test_playback_moves_along_the_path_and_keys_work(open_tab):
     assert before[1] != after[1]
 
 
-def test_charts_export_as_png_and_csv(open_tab, logdir):
+def test_charts_export_as_png_svg_and_csv(open_tab, logdir):
     tab = open_tab()
     assert colourful_share(tab.download("surface/3d", "PNG")) > 0.05
     assert colourful_share(tab.download("gradients/map", "PNG")) > 0.3
-    rows = list(csv.DictReader(io.StringIO(tab.download("progress/loss", "CSV").decode())))
+    assert b">Loss</text>" in tab.download("progress/loss", "SVG")
+    rows = tab.export("progress/loss")
     losses = [float(row["loss"]) for row in rows if row["series"] == "training"]
     expected = trl_lens.read(logdir)["showcase"].table("steps")["loss"].tolist()
     assert losses == pytest.approx(expected, rel=1e-5)
 
     tab.go("Scalars")
-    rows = list(csv.reader(io.StringIO(tab.download("scalars/each", "CSV").decode())))
-    assert rows[1] == [MARKUP, "50", "1"]
+    row = tab.export("scalars/each")[0]
+    assert [row[key] for key in ("run", "name", "step", "value")] == ["showcase", MARKUP, "50", "1"]

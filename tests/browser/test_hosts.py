@@ -25,10 +25,8 @@ def test_the_python_loader_under_a_prefix_with_named_folders(open_tab, logdir):
 
 def test_an_empty_folder_a_first_run_and_a_server_that_stops(open_tab, tmp_path):
     with tensorboard("--logdir", str(tmp_path)) as server:
-        tab = open_tab(server.url)
-        expect(tab.frame.locator(".welcome")).to_contain_text(
-            f"{tmp_path} holds no run of trl-lens."
-        )
+        tab = open_tab(server.url, run="")
+        expect(tab.frame.locator(".welcome")).to_contain_text(f"{tmp_path} holds no runs.")
         expect(tab.frame.locator(".welcome")).to_contain_text("report_to")
         GeneratedRun(tmp_path / "first").train(1).finish()
         tab.until("progress/loss", "data[0].y.length === 1")

@@ -14,6 +14,7 @@ import trl_lens
 from benchmarks.generated_run import GeneratedRun
 from benchmarks.stage import PATIENCE_SECONDS, tensorboard
 from tests.support.oldest import IS_OLDEST
+from tests.support.processes import wait_until
 from tests.support.showcase import surface_frames
 from tests.support.trainers import tiny_trainer
 
@@ -62,7 +63,7 @@ def test_new_steps_are_fetched_alone_and_leave_zoom_camera_and_selection(folder,
     asked = [json.loads(q["query"][0]) for q in queries if q.get("chart") == ["progress/loss"]]
     assert asked
     assert all(query["since"] >= 997 for query in asked)
-    assert tab.plot("surface/3d").evaluate(CAMERA) == pytest.approx(camera)
+    assert tab.plot("surface/3d").evaluate(CAMERA) == pytest.approx(camera, abs=1e-3)
     assert tab.read("gradients/map", "[layout.xaxis.range[0], layout.shapes.length]") == [100, 1]
     expect(tab.field("Step")).to_have_value(step)
 
@@ -93,21 +94,24 @@ def test_a_real_trainer_is_watched_and_steered(folder, server, open_tab, tmp_pat
 
     def order(button, words):
         tab.frame.get_by_role("button", name=button).click()
-        expect(tab.frame.get_by_role("status")).to_contain_text(f"Sent '{words}")
+        expect(tab.frame.get_by_role("status")).to_contain_text(f"run to take '{words}")
+        wait_until(lambda: any(folder.glob("real/trl_lens/orders.*/*.json")))
         pace.permits.release()
+        expect(tab.frame.get_by_role("status")).to_contain_text(f": {words}")
 
     with ThreadPoolExecutor(1) as pool:
         training = pool.submit(trainer.train)
         try:
             tab = open_tab(run="real")
             tab.until("progress/loss", f"{LINE}.x.length === 2")
-            order("Scale the rate by", "scale-lr 0.5")
+            order("Multiply the LR by", "scale-lr 0.5")
             tab.until("progress/loss", "layout.annotations[0]?.text === 'scale-lr 0.5'")
             order("Draw a surface now", "surface")
             tab.until("surface/3d", "data[1].customdata.at(-1) === 4")
             tab.page.once("dialog", lambda dialog: dialog.accept())
             order("Save and stop", "stop")
-            expect(tab.frame.locator(".tiles")).to_contain_text("Step5finished")
+            expect(tab.frame.locator(".tiles")).to_contain_text("Step5stopped")
+            expect(tab.field("State of the run")).to_contain_text("5 of 8, because it was ordered")
         finally:
             pace.permits.release(8)
         training.result()

@@ -85,7 +85,7 @@ def test_the_rewards_view_shows_completions_as_text(open_tab, tmp_path):
 def test_the_overview_answers_and_a_finding_opens_its_evidence(open_tab):
     tab = open_tab()
     expect(tab.field("Verdict")).to_contain_text(f"critical{MARKUP}")
-    expect(tab.frame.locator(".tiles")).to_contain_text("80%: 2.5 to 2.85; improving")
+    expect(tab.frame.locator(".tiles")).to_contain_text("80% interval: 2.5 to 2.85; improving")
     expect(tab.field("Not measured")).to_contain_text("There is no device.")
     assert colourful_share(tab.plot("surface/3d").screenshot()) > 0.1
 
@@ -114,8 +114,9 @@ def test_a_spike_of_one_step_in_5000_is_visible_and_a_head_opens(open_tab):
     tab.until("heads/gradient_history", "data.at(-1).name === 'head 10'")
     expect(tab.card("heads/gradient_history").get_by_label("block")).to_have_value("model.layers.7")
 
-    tab.go("Surface")
-    expect(tab.frame.locator(".absent").first).to_contain_text("No surface has been drawn yet.")
+    expect(tab.frame.locator("nav")).not_to_contain_text("Surface")
+    tab.go("Overview")
+    expect(tab.field("Not measured")).to_contain_text("No surface has been drawn yet.")
 
 
 def test_runs_are_compared_and_found_by_setting(open_tab):
@@ -125,17 +126,19 @@ def test_runs_are_compared_and_found_by_setting(open_tab):
     tab.until("compare/loss", f"{lines}.startsWith('showcase') && !{lines}.includes('odd')")
     tab.field("Runs").get_by_role("button", name="long").click()
     tab.plot("compare/ratio")
-    expect(tab.card("compare/ratio")).to_contain_text("larger in showcase")
+    expect(tab.card("compare/ratio")).to_contain_text("are larger in showcase")
     expect(tab.card("compare/ratio")).to_contain_text("matched by relative depth")
     row = tab.field("Settings that differ").locator("tbody tr")
     expect(row).to_have_count(1)
     expect(row).to_contain_text("learning_rate0.010.001")
 
-    tab.type("Search runs", "learning_rate=1e-3")
+    tab.choose_run("showcase")
+    tab.type("Search runs", "learning_rate=1e-3 seed=42")
     expect(tab.field("Runs").locator(".name")).to_have_text(["showcase"])
     expect(tab.card("compare/ratio")).to_contain_text("Tick a second run")
     tab.type("Search runs", "no such run")
-    expect(tab.frame.locator("main")).to_have_text("No run matches. Clear the search.")
+    expect(tab.field("Runs")).to_contain_text("No run matches the search.")
+    expect(tab.selected_run()).to_have_text("showcase")
 
 
 def test_the_theme_follows_tensorboard(open_tab):

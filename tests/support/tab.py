@@ -1,9 +1,11 @@
 """The dashboard in a browser, as a test drives and reads it."""
 
+import csv
 import io
 
 import numpy as np
 from PIL import Image
+from playwright.sync_api import expect
 
 from benchmarks.stage import settle
 
@@ -74,8 +76,22 @@ class Tab:
     def download(self, chart, kind):
         self.plot(chart)
         with self.page.expect_download() as download:
-            self.card(chart).get_by_role("button", name=kind).click()
+            self.card(chart).get_by_role("button", name=kind, exact=True).click()
         return download.value.path().read_bytes()
+
+    def export(self, chart):
+        return list(csv.DictReader(io.StringIO(self.download(chart, "CSV").decode())))
+
+    def choose_run(self, name):
+        self.field("Runs").get_by_text(name, exact=True).click()
+        expect(self.selected_run()).to_have_text(name)
+        expect(self.frame.locator("main")).to_have_attribute("aria-busy", "false")
+
+    def selected_run(self):
+        return self.field("Runs").locator(".selected .name")
+
+    def overlaid(self, chart):
+        return set(self.read(chart, "data.map((trace) => trace.meta.run)"))
 
 
 def pixels(png):
