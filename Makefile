@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip --quiet install --no-compile
 WORKERS := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# The browser's tests import libraries that only `make test-integration` installs.
+QUICK := -m 'not integration' --ignore tests/browser
 PROTOC := PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc -I. trl_lens/schema/lens.proto
 
 # Compiling only the modules that are imported saves minutes, provided that they are kept.
@@ -15,16 +17,16 @@ demo: .venv/.installed
 
 test: .venv/.developing frontend/node_modules
 	npm --prefix frontend test
-	$(BIN)/pytest $(WORKERS) -m 'not integration' $(ARGS)
+	$(BIN)/pytest $(WORKERS) $(QUICK) $(ARGS)
 
-test-integration: .venv/engines .venv/s3 frontend/node_modules browser
+test-integration: .venv/.integration .venv/engines .venv/s3 .venv/mlflow .venv/programs frontend/node_modules browser
 	$(BIN)/pytest $(WORKERS) -m integration $(ARGS)
 
-test-oldest: frontend/node_modules browser
+test-oldest: frontend/node_modules
 	$(PYTHON) -m venv .venv/oldest
 	.venv/oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[all]' \
 		hypothesis pillow playwright pytest pytest-xdist
-	.venv/oldest/bin/pytest $(WORKERS) $(ARGS)
+	.venv/oldest/bin/pytest $(WORKERS) $(QUICK) $(ARGS)
 
 check: .venv/.developing frontend/node_modules
 	$(BIN)/ruff check .
@@ -52,12 +54,17 @@ browser: .venv/.developing
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --upgrade 'pip>=25.1'
 	$(INSTALL) --constraint constraints.txt --editable '.[all]'
+	$(BIN)/python -c 'import trl_lens.trainers.demo, trl_lens.cli; from trl import SFTTrainer'
 	touch $@
 
 # This protoc's output runs on every protobuf from 4 on. It wants an old runtime, so it lives apart.
 .venv/.developing: .venv/.installed
 	$(INSTALL) --constraint constraints.txt --group dev
 	$(INSTALL) --upgrade --no-deps --target .venv/protoc grpcio-tools==1.62.3
+	touch $@
+
+.venv/.integration: .venv/.developing
+	$(INSTALL) --constraint constraints.txt --group integration
 	touch $@
 
 # Apart too: transformers behaves differently once it can import them.
@@ -70,6 +77,18 @@ browser: .venv/.developing
 	$(INSTALL) --upgrade --target $@/client --group buckets
 	@command -v minio >/dev/null || micromamba create -qy -p $(abspath $@)/server -c conda-forge minio-server
 	touch $@
+
+# MLflow's server needs older libraries than the project is tested with.
+.venv/mlflow: .venv/.developing
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --no-compile mlflow==$$(sed -n 's/^mlflow-skinny==//p' constraints.txt)
+	touch $@
+
+# From conda-forge, whichever of these is not on the PATH.
+.venv/programs: .venv/.developing
+	@missing=$$(for name in firefox geckodriver nginx; do command -v $$name >/dev/null || echo $$name; done); \
+		[ -z "$$missing" ] || micromamba create -qy -p $(abspath $@) -c conda-forge $$missing
+	mkdir -p $@ && touch $@
 
 frontend/node_modules: frontend/package-lock.json
 	npm --prefix frontend ci

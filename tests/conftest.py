@@ -23,6 +23,8 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     WANDB_SILENT="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    TRACKIO_DIR=str(Path(CACHE.name, "trackio")),
     HF_HUB_DISABLE_TELEMETRY="1",
     TOKENIZERS_PARALLELISM="false",
     TRL_EXPERIMENTAL_SILENCE="1",

@@ -1,15 +1,19 @@
 """Every example runs, for a few steps. ViT and Whisper are the real, pretrained ones."""
 
+import math
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 import wandb
+from accelerate import Accelerator
 
 import trl_lens
 from tests.support.models import tiny_model, tokenizer
 from tests.support.recording import failures
+from trl_lens.views.charts import CHARTS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -81,3 +85,46 @@ def test_the_search_prints_its_best_settings(run_example, capsys):
     runs = run_example("sweep", "--model", "tiny", "--steps", "2", "--trials", "2")
     assert [run.table("trial")["outcome"].iloc[-1] for run in runs.values()] == ["finished"] * 2
     assert "'learning_rate'" in capsys.readouterr().out.splitlines()[-1]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("name", "clipper", "launches"),
+    [
+        ("lightning_loop", torch.nn.utils, [()]),
+        ("accelerate_loop", Accelerator, [("--stop-at", "4"), ()]),
+    ],
+)
+def test_other_loops_accumulate_and_resume_as_one_run(
+    name, clipper, launches, run_example, monkeypatch
+):
+    monkeypatch.setenv("TRL_LENS_SAMPLE_EVERY", "2")
+    clip, norms = clipper.clip_grad_norm_, []
+
+    def noting_the_norm(*arguments, **keywords):
+        norms.append((norm := clip(*arguments, **keywords)).item())
+        return norm
+
+    monkeypatch.setattr(clipper, "clip_grad_norm_", noting_the_norm)
+    for arguments in launches:
+        (run,) = run_example(name, "--model", "tiny", "--steps", "8", *arguments).values()
+    steps, sampled = run.table("steps"), run.table("optimizer")
+    assert run.table("events")["kind"].tolist() == ["started", "finished"] * 2
+    assert steps["grad_norm"].tolist() == pytest.approx(norms, rel=1e-4)
+    assert steps["step"].tolist() == list(range(1, 9))
+    assert steps["loss"][0] == pytest.approx(math.log(tiny_model().config.vocab_size), rel=0.1)
+    assert sampled["step"].tolist() == [1, 2, 4, 6, 8]
+    factors = [min(1 / norms[step - 1], 1) for step in sampled["step"]]
+    assert sampled["clip_factor"].tolist() == pytest.approx(factors, rel=1e-3)
+    assert run.table("noise")["batches"].unique().tolist() == [2]
+    assert run.table("surface")["step"].max() == 8
+    assert not {"resume-jump", "accumulation-scaling"} & set(run.table("findings")["rule"])
+
+
+@pytest.mark.integration
+def test_the_wandb_workspace_is_valid_and_names_charts_that_exist():
+    example = runpy.run_path(EXAMPLES / "wandb_workspace.py")
+    sections = example["workspace_for"]("entity", "project").sections
+    assert "lens/diagnosis" in sections[0]._to_model().model_dump_json()
+    assert all(section._to_model().panels for section in sections)
+    assert set(example["FIGURES"]) <= CHARTS.keys()

@@ -103,7 +103,7 @@ class Lens:
             self._calls.append((None if loss is None else number_of(loss), replay))
             if accumulating and len(self._calls) == 1:
                 for optimizer in self._optimizers:
-                    self._hooks.before_update(wrappers.bare(optimizer), self._note_update)
+                    self._hooks.after_update(wrappers.bare(optimizer), self._note_update)
         if not accumulating:
             self._end_backward(recorder)
 

@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.blind.case import Case, Setting
-from trl_lens.diagnosis.doctor import Diagnosis
+from trl_lens.diagnosis.diagnosis import Diagnosis
 from trl_lens.diagnosis.finding import Severity
 from trl_lens.diagnosis.review import review
 from trl_lens.runs.lookup import read_recordings

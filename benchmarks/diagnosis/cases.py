@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trl_lens.diagnosis.doctor import Diagnosis
+from trl_lens.diagnosis.diagnosis import Diagnosis
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.review import review
 from trl_lens.runs.lookup import read_recordings

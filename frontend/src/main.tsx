@@ -15,9 +15,9 @@ export function render(): void {
   start(httpSource, window.parent);
 }
 
-function start(source: Source, addressed: Window): void {
+function start(source: Source, addressed: Window | null): void {
   document.head.append(Object.assign(document.createElement("style"), { textContent: STYLES }));
-  keepInUrl(addressed);
+  if (addressed) keepInUrl(addressed);
   poll(source);
   followSelection(source);
   mount(<App source={source} />, document.body.appendChild(document.createElement("div")));
@@ -26,5 +26,7 @@ function start(source: Source, addressed: Window): void {
 const archive = document.getElementById("archive")?.textContent;
 if (archive) {
   followSystemTheme();
-  unpack(archive).then((unpacked) => start(embeddedSource(unpacked), window));
+  // In a tracker's or a notebook's frame, the page has no address of its own.
+  const addressed = window === window.top ? window : null;
+  unpack(archive).then((unpacked) => start(embeddedSource(unpacked), addressed));
 }

@@ -37,8 +37,6 @@ export function navigate(changes: Partial<State>, chart?: string): void {
 }
 
 export function keepInUrl(page: Window): void {
-  // In a sandboxed frame, such as W&B's, the page has no address of its own.
-  if (page.location.protocol === "about:") return;
   const current = () =>
     Object.fromEntries(Object.entries(state).map(([key, each]) => [key, each.value])) as State;
   writeAddress = (how) => {

@@ -10,6 +10,8 @@ from tests.support.tab import Tab
 
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
+LOCAL = ("http://127.0.0.1:", "file:", "data:", "blob:")
+
 
 @pytest.fixture(scope="session")
 def logdir(tmp_path_factory):
@@ -47,14 +49,18 @@ def new_page(browser):
     pages, problems = [], []
 
     def watch(request):
-        if not request.url.startswith(("http://127.0.0.1:", "file:", "data:", "blob:")):
+        if not request.url.startswith(LOCAL):
             problems.append(request.url)
 
-    def make(browser=browser, **options):
+    def make(browser=browser, *, strict=True, **options):
+        """Another project's page is not `strict`: its requests beyond this machine are refused."""
         page = browser.new_page(viewport={"width": 1280, "height": 900}, **options)
         page.set_default_timeout(PATIENCE_SECONDS * 1000)
-        page.on("pageerror", lambda error: problems.append(error.stack))
-        page.on("request", watch)
+        if strict:
+            page.on("pageerror", lambda error: problems.append(error.stack))
+            page.on("request", watch)
+        else:
+            page.route(lambda url: not url.startswith(LOCAL), lambda route: route.abort())
         pages.append(page)
         return page
 

@@ -135,3 +135,17 @@ def test_the_demo_from_a_git_url_serves_its_tab_and_records(repository, project)
     assert failures(run) == {}
     assert set(run.table("surface")["plane"]) == {"path", "random", "curvature"}
     assert (project / "runs" / name / "report.html").exists()
+
+
+def test_the_demo_from_the_wheel_finds_the_garbled_rows(from_wheel, tmp_path):
+    printed = call(from_wheel.with_name("trl-lens"), "demo", "--port", "0", "--exit", cwd=tmp_path)
+    (folder,) = (tmp_path / "runs").iterdir()
+    clean, garbled = trl_lens.read(folder).values()
+    assert (failures(clean), failures(garbled)) == ({}, {})
+    assert clean.diagnose().verdict.state == "healthy"
+    (finding,) = garbled.diagnose().findings
+    named = re.findall(r"\d+", finding.evidence.partition(": ")[2])
+    assert (finding.rule, {int(row) % 30 for row in named}) == ("outlier-rows", {29})
+    assert "surface" in garbled.figures
+    assert "garbled-rows.jsonl, line " in printed
+    assert "The runs diverge at step" in printed

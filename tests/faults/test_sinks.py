@@ -10,9 +10,10 @@ import wandb
 
 import trl_lens
 from tests.support.diagnosing import reviewed
+from tests.support.processes import wait_until
 from tests.support.recording import failures, fingerprint, only_run, reasons
 from tests.support.trainers import tiny_trainer
-from trl_lens.sinks import patience
+from tests.support.wandb_log import read_wandb
 
 
 class AtStep(tf.TrainerCallback):
@@ -78,26 +79,43 @@ def test_events_that_are_deleted_go_on_in_a_new_file(delete, survives, tmp_path)
     assert reviewed(tmp_path / "run").step == 6
 
 
-@pytest.mark.parametrize(("blocks", "words"), [(False, "it is down"), (True, "no answer")])
-def test_a_wandb_client_that_raises_or_blocks(blocks, words, survives, tmp_path, monkeypatch):
-    released, calls = threading.Event(), []
+def test_a_wandb_table_that_blocks_holds_up_neither_training_nor_the_figures(
+    survives, tmp_path, monkeypatch
+):
+    released, blocked = threading.Event(), threading.Event()
 
-    def log(*_, **__):
-        calls.append(1)
-        if not (blocks and released.wait()):
-            raise ConnectionError("it is down")
+    def block(*_, **__):
+        blocked.set()
+        released.wait()
 
-    def break_client():
-        monkeypatch.setattr(patience, "SECONDS", 0.2 if blocks else patience.SECONDS)
-        monkeypatch.setattr(guest, "log", log)
-
+    monkeypatch.setattr("trl_lens.sinks.tracker.SECONDS_TO_FINISH", 0.2)
+    monkeypatch.setattr(wandb.Run, "log_artifact", block)
     try:
-        with wandb.init(dir=tmp_path) as guest:
-            assert words in survives(break_client)
+        with wandb.init(dir=tmp_path):
+            assert "no answer" in survives(lambda: wait_until(blocked.is_set))
     finally:
         released.set()
         wandb.teardown()
-    run = only_run(tmp_path / "run")
-    assert len(calls) == 1
-    assert list(failures(run)) == ["wandb"]
-    assert len(run.table("steps")) == 6
+    assert len(only_run(tmp_path / "run").table("steps")) == 6
+    assert "lens/gradients/map" in read_wandb(tmp_path).summary
+
+
+def test_wandb_gets_everything_after_an_outage(survives, tmp_path, monkeypatch):
+    failed, works = [], wandb.Html
+
+    def fail(*_, **__):
+        failed.append(True)
+        raise ConnectionError("https://me:secret@host.test is down")
+
+    def recover():
+        wait_until(lambda: len(failed) > 1)
+        monkeypatch.setattr(wandb, "Html", works)
+
+    monkeypatch.setattr("trl_lens.trackers.sender.FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(wandb, "Html", fail)
+    with wandb.init(dir=tmp_path):
+        warning = survives(recover)
+    wandb.teardown()
+    assert "will be tried again (ConnectionError: https://host.test is down)" in warning
+    assert failures(only_run(tmp_path / "run")) == {}
+    assert {"lens/diagnosis", "lens/report"} <= read_wandb(tmp_path).summary.keys()

@@ -4,17 +4,15 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 
-from tests.support.processes import wait_until
+from tests.support.processes import ROOT, wait_until
 
 
 def program(*names):
-    path = os.pathsep.join([os.environ["PATH"], str(Path(sys.prefix, "programs/bin"))])
+    path = os.pathsep.join([os.environ["PATH"], str(ROOT / ".venv/programs/bin")])
     found = next(filter(None, (shutil.which(name, path=path) for name in names)), None)
     assert found, f"{names[0]} is not installed. Use make test-integration."
     return found

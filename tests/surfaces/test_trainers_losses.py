@@ -7,7 +7,7 @@ import transformers as tf
 from tests.support.recording import failures, only_run
 from tests.support.trainers import KINDS, tiny_trainer
 from trl_lens import TrainingMonitor
-from trl_lens.training.patches import patched
+from trl_lens.patches import patched
 
 
 def drawn(kind, folder, settings=None, **arguments):

@@ -83,7 +83,7 @@ def test_a_resumed_runs_report_has_its_earlier_steps_and_no_other_run(tmp_path):
         sink.close()
     start = Start("mine", time.time_ns(), resumed_from=2)
     earlier = earlier_starts(tmp_path / "b", start).segments
-    for _, open_sink in sink_openers(tmp_path / "b", start, earlier=earlier):
+    for _, open_sink in sink_openers(tmp_path / "b", start, print, earlier=earlier):
         sink = open_sink()
         sink.write([tables.STEPS.at(step, loss=1) for step in (3, 4)])
         sink.publish(4)

@@ -37,6 +37,10 @@ class Hooks:
     def before_update(self, optimizer: Optimizer, look: Callable[..., None]) -> None:
         self._removals.append(optimizer.register_step_pre_hook(_Hook(self.call, look)).remove)
 
+    def after_update(self, optimizer: Optimizer, look: Callable[..., None]) -> None:
+        """Unlike `before_update`, it also works from inside the closure of `optimizer.step`."""
+        self._removals.append(optimizer.register_step_post_hook(_Hook(self.call, look)).remove)
+
     def call(self, look: Callable[..., None], *arguments: Any) -> None:
         """Call `look` as one of these hooks."""
         if self.error is None:

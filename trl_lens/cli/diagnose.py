@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from trl_lens.cli.arguments import Json, RunName, chosen_runs, with_a_loss
-from trl_lens.diagnosis import prose
-from trl_lens.diagnosis.doctor import Diagnosis
+from trl_lens.diagnosis.diagnosis import Diagnosis
 from trl_lens.diagnosis.finding import Severity
+from trl_lens.diagnosis.prose import printable
 from trl_lens.diagnosis.review import review
 from trl_lens.runs.progress import progress_bar
 from trl_lens.runs.recording import Recording
@@ -53,9 +53,4 @@ def _as_data(diagnosis: Diagnosis) -> dict[str, object]:
 
 
 def _as_text(name: str, diagnosis: Diagnosis, verbose: bool) -> str:
-    parts = [f"Run {prose.printable(name)}: " + "\n  ".join(prose.verdict_lines(diagnosis))]
-    leading = diagnosis.verdict.rule
-    parts += [prose.paragraph(f, is_verdict=f.rule == leading) for f in diagnosis.findings]
-    parts.append("\n".join(prose.outlook_lines(diagnosis)))
-    parts.append("\n".join(prose.not_checked_lines(diagnosis, verbose=verbose)))
-    return "\n\n".join(filter(None, parts))
+    return f"Run {printable(name)}: {diagnosis.as_text(verbose=verbose)}"

@@ -50,7 +50,7 @@ def surface(
     (fidelity,) = (frame for frame in frames if frame.table == FIDELITY.name)
     step = int(fidelity.steps[0])
     frames.append(EVENTS.at(step, kind="finished", detail="From checkpoints.", time=time.time()))
-    for _, open_sink in sink_openers(folder, Start(uuid.uuid4().hex, time.time_ns())):
+    for _, open_sink in sink_openers(folder, Start(uuid.uuid4().hex, time.time_ns()), print):
         sink = open_sink()
         sink.write(frames)
         sink.publish(step)
@@ -60,8 +60,8 @@ def surface(
         return
     figures = {name: values.item() for name, values in fidelity.values.items()}
     print(
-        f"Drew {', '.join(runs)} on a plane that holds {figures['variance_explained']:.0%} of the "
-        f"variance, to within {figures['error']:.1%} of the loss range.",
+        f"Drew {', '.join(runs)} on a plane that explains {figures['variance_explained']:.0%} "
+        f"of the variance, to within {figures['error']:.1%} of the loss range.",
         *fidelity.labels["caveat"],
     )
     print(f"Open {folder / 'report.html'}, or run: tensorboard --logdir {folder}")

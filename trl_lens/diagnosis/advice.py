@@ -48,16 +48,16 @@ def _on_the_rate(history: History, findings: Mapping[str, Finding]) -> str:
 
 def _on_clipping(history: History, findings: Mapping[str, Finding]) -> str:
     factors = history.series(OPTIMIZER, "clip_factor").values
-    usual = np.median(history.series(STEPS, "grad_norm").values)
+    usual = float(np.median(history.series(STEPS, "grad_norm").values))
     if not np.isfinite(usual):
         return ""
     if "gradient-spike" in findings and history.number("max_grad_norm") == 0:
-        return f"Clipping is off: max_grad_norm={3 * usual:.1g} would have caught the spike."
+        return f"Clipping is off: max_grad_norm={_rounded(3 * usual)} would have caught the spike."
     if len(factors) >= _LEAST_SAMPLES and factors.max() < _HARD_CLIP:
         return (
             f"Every sampled step is clipped, to about {np.median(factors):.1%} of its norm, so "
             "large and small gradients count alike. To clip only outliers, set "
-            f"max_grad_norm={2 * usual:.1g}."
+            f"max_grad_norm={_rounded(2 * usual)}."
         )
     return ""
 
@@ -73,3 +73,8 @@ def _on_warm_up(history: History, findings: Mapping[str, Finding]) -> str:
     if not risen > _EARLY_RISE * losses[0] > 0:
         return ""
     return f"The loss first rose from {losses[0]:.3g} to {risen:.3g}: try warmup_steps."
+
+
+def _rounded(setting: float) -> str:
+    """To one digit, as it would be typed: 90, and not 9e+01."""
+    return f"{float(f'{setting:.1g}'):g}"

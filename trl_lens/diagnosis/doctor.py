@@ -1,40 +1,22 @@
 """Puts the rules to a run's history as it grows."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from trl_lens.diagnosis.catalogue import RULES, Rule
+from trl_lens.diagnosis.diagnosis import Diagnosis
 from trl_lens.diagnosis.finding import Finding, NotApplicableError, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.outlook import Outlook, outlook_of
-from trl_lens.diagnosis.verdict import Verdict, by_importance, verdict_of
+from trl_lens.diagnosis.verdict import by_importance
 from trl_lens.schema.frames import Frame
 
 # Set-up faults show at once, so every rule looks at every one of the first steps.
 _CLOSELY_WATCHED_STEPS = 6
 # Most causes are seen at sampled steps alone, so the loss may show their symptom first.
 _STEPS_UNTIL_A_CAUSE_SHOWS = 10
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    step: int
-    findings: list[Finding]
-    """The most important first."""
-    not_checked: dict[str, str]
-    """Why, by rule."""
-    inapplicable: frozenset[str]
-    """Those of `not_checked` that could not have found anything in this kind of run."""
-    outlook: Outlook
-
-    @property
-    def verdict(self) -> Verdict:
-        return verdict_of(self.findings, self.outlook.metric, self.outlook.trend)
-
-    def reaches(self, severity: Severity) -> bool:
-        return any(finding.severity.rank >= severity.rank for finding in self.findings)
 
 
 class Doctor:

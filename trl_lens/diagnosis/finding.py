@@ -47,6 +47,11 @@ class Finding:
         head = int(record["head"]) if record["head"] else None
         return cls(**{**record, "severity": Severity(record["severity"]), "head": head})
 
+    @classmethod
+    def in_frame(cls, frame: Frame) -> Self:
+        texts = {name: frame.labels.get(name, ("",))[0] for name in FINDINGS.columns}
+        return cls.of({"step": int(frame.steps[0]), **texts})
+
     def frame(self) -> Frame:
         columns = asdict(self)
         return FINDINGS.at(columns.pop("step"), **columns)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from trl_lens.diagnosis import saved_state
-from trl_lens.diagnosis.doctor import Diagnosis, Doctor
+from trl_lens.diagnosis.diagnosis import Diagnosis
+from trl_lens.diagnosis.doctor import Doctor
 from trl_lens.diagnosis.finding import Finding
 from trl_lens.diagnosis.history import READ_TABLES
 from trl_lens.runs.progress import Progress
@@ -67,8 +68,7 @@ def recall(recording: Recording, until: int) -> Doctor:
     for _ in _steps_into(doctor, recording, None, until):
         doctor.history.fresh.clear()
     for frame in recording.frames(tables.FINDINGS, last=until):
-        texts = {column: entries[0] for column, entries in frame.labels.items()}
-        finding = Finding.of({"step": int(frame.steps[0]), **texts})
+        finding = Finding.in_frame(frame)
         doctor.findings[finding.rule] = finding
     return doctor
 

@@ -57,6 +57,7 @@ class Updates(Measurement):
         ]
         for optimizer in () if weights.layout.storage.opaque else self.context.setup.optimizers:
             hooks.before_update(optimizer, self._measure_clipped)
+            hooks.after_update(optimizer, self._measure_if_missed)
 
     def after_update(self, step: Step) -> Reading | None:
         if not step.sampled:
@@ -77,6 +78,11 @@ class Updates(Measurement):
             SUM(self._products),
             NORM(part for parts in self._clipped.values() for part in parts),
         )
+
+    def _measure_if_missed(self, optimizer: Optimizer, *_: object) -> None:
+        """With a closure, as in Lightning, the optimiser's step begins before the backward pass."""
+        if optimizer not in self._clipped:
+            self._measure_clipped(optimizer)
 
     def _measure_clipped(self, optimizer: Optimizer, *_: object) -> None:
         gradients = self.weights.gradients()

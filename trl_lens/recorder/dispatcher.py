@@ -9,6 +9,7 @@ from trl_lens.recorder.redaction import without_credentials
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import NOT_MEASURED
 from trl_lens.sinks.sink import Sink, logger
+from trl_lens.sinks.tracker import TrackerSink
 
 _MOST_REASONS = 20
 
@@ -30,12 +31,20 @@ class SinkDispatcher:
     def add(self, sink: Sink) -> None:
         self._sinks.append(sink)
 
+    @property
+    def trackers(self) -> list[TrackerSink]:
+        return [sink for sink in self._sinks if isinstance(sink, TrackerSink)]
+
     def write(self, frames: Iterable[Frame]) -> None:
         if fresh := [frame for frame in frames if self._is_news(frame)]:
             self._each(lambda sink: sink.write(fresh))
 
     def publish(self) -> None:
         self._each(lambda sink: sink.publish(self.step))
+
+    def refresh(self, tracker: TrackerSink) -> None:
+        with self.containing(tracker.name, partial(self._drop, tracker)):
+            tracker.refresh()
 
     def close(self) -> None:
         self._each(lambda sink: sink.close())
@@ -46,6 +55,7 @@ class SinkDispatcher:
 
     def warn(self, what: str, reason: str, cause: object = None) -> None:
         """A gap that the user should hear of. One cause is told once, however much it costs."""
+        reason = without_credentials(reason)
         if self.speaks and (cause or reason) not in self._warned:
             self._warned.add(cause or reason)
             logger.warning("trl-lens: %s: %s Training goes on.", what, reason)
@@ -68,8 +78,13 @@ class SinkDispatcher:
                 if sink in self._sinks:
                     action(sink)
             except Exception:
-                with self.containing(sink.name, partial(self._sinks.remove, sink)):
+                with self.containing(sink.name, partial(self._drop, sink)):
                     raise
+
+    def _drop(self, sink: Sink) -> None:
+        self._sinks.remove(sink)
+        if isinstance(sink, TrackerSink):
+            sink.close()
 
     def _is_news(self, frame: Frame) -> bool:
         """A gap is recorded when it is first seen, not at every step that it lasts."""

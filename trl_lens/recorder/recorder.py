@@ -80,6 +80,7 @@ class Recorder:
         dispatcher = self.dispatcher = SinkDispatcher(self.steps_done, speaks=ranks.index == 0)
         start = start_of(setup, dispatcher)
         self.diagnosis = open_sinks(setup, start, dispatcher) if dispatcher.speaks else None
+        self._has_tracker = ranks.gather(bool(dispatcher.trackers), "the trackers")[0]
         self._blocks = find_blocks(setup, self._anatomy, ranks, dispatcher)
         self._device, plots = devices_of(setup.model)[0], bool(self.settings.plot_frequency)
         self._time = TimeBudget(self.settings.time_budget, closes_in_full=plots)
@@ -167,6 +168,9 @@ class Recorder:
                     self.dispatcher.warn(*complaint)
             if self.diagnosis:
                 self.diagnosis.end_step(is_complete=collector.is_empty)
+            for tracker in (each for each in self.dispatcher.trackers if each.is_due):
+                with self._time.spending(Job.EARLY):
+                    self.dispatcher.refresh(tracker)
 
     def reason_to_stop(self, own: str | None = None) -> str | None:
         """The first critical finding, or else any rank's `own` reason. Every rank must ask."""
@@ -206,6 +210,8 @@ class Recorder:
         """End the run, with the closing `probes` unless it ended in `error`."""
         self.dispatcher.step, before = self.steps_done, self._time.lens_seconds
         started = time.perf_counter() - self.clock.uncounted_seconds
+        # A tracker's thread has taken the interpreter's lock from training for up to this long.
+        beside_training = {each.name: each.cpu_seconds for each in self.dispatcher.trackers}
         with self.dispatcher.containing("control"):
             self.steering.close()
         self._measuring.unhook()
@@ -232,12 +238,17 @@ class Recorder:
             self.dispatcher.publish()
             closing += self._note_cost("last report", published)
             self._time.count_outside_steps(closing - (self._time.lens_seconds - before))
+            for name, seconds in beside_training.items():
+                self._time.count_outside_steps(seconds)
+                self._write_cost(name, seconds)
             self._tell_cost(closing)
 
     def _note_cost(self, part: str, since: float) -> float:
-        seconds = time.perf_counter() - since
-        self.dispatcher.write([COST.at(self.steps_done, part=part, seconds=seconds)])
+        self._write_cost(part, seconds := time.perf_counter() - since)
         return seconds
+
+    def _write_cost(self, part: str, seconds: float) -> None:
+        self.dispatcher.write([COST.at(self.steps_done, part=part, seconds=seconds)])
 
     def _tell_cost(self, closing_seconds: float) -> None:
         if self.diagnosis and self._time.training_seconds:
@@ -261,8 +272,9 @@ class Recorder:
     def _after_update(self, step: Step, schedule: Schedule, ordered: bool) -> None:
         self._measuring.after_update(step)
         plots = ordered or self.settings.plots_at(step.number)
-        # A broken update must stop the run before it is saved, and a report should be whole.
-        if step.sampled and (plots or self.settings.stop_on_critical):
+        # A broken update must stop the run before it is saved, and a report or a tracker's row
+        # for this step should be whole.
+        if step.sampled and (plots or self.settings.stop_on_critical or self._has_tracker):
             self._collect("an update", None)
         self._scheduler.after_update(step, schedule)
         overdue = step.number - self._published_at >= _STEPS_BETWEEN_PUBLISHING

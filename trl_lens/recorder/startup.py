@@ -89,6 +89,7 @@ def open_sinks(setup: Setup, start: Start, dispatcher: SinkDispatcher) -> LiveDi
     for name, open_sink in sink_openers(
         folder,
         start,
+        dispatcher.warn,
         mirror_metrics=setup.mirror_metrics,
         earlier=earlier.segments if earlier else (),
         url=url,

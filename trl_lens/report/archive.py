@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -10,7 +10,9 @@ import numpy as np
 
 from trl_lens.views.chart import Chart
 from trl_lens.views.charts import CHARTS
+from trl_lens.views.charts.progress import OVERVIEW_PAGE
 from trl_lens.views.dashboard import Dashboard
+from trl_lens.views.details import view_of
 from trl_lens.views.figures import some
 from trl_lens.views.wire import Archive, Entry, Listing, Panel, Query, to_json
 
@@ -46,6 +48,20 @@ def archive_of(dashboard: Dashboard) -> Archive:
         index = replace(index, notes=[*index.notes, note])
     details = [dashboard.details(run.name) for run in index.runs]
     return Archive(index, details, contents.entries, time.time())
+
+
+def summary_of(dashboard: Dashboard, name: str, charts: Sequence[Chart]) -> Archive:
+    """With one view, and none of its charts' other steps and choices."""
+    index, details = dashboard.index(), dashboard.details(name)
+    (run,) = (each for each in index.runs if each.name == name)
+    contents = _Contents(dashboard)
+    for chart in charts:
+        for each in filter(None, (chart, CHARTS.get(chart.without_webgl))):
+            contents.add(each, run, ())
+    halves = [replace(c, size="tall" if c.size == "tall" else "half", leads_to="") for c in charts]
+    view = view_of(replace(OVERVIEW_PAGE, charts=halves), dashboard.runs[name])
+    details = replace(details, views=[view])
+    return Archive(replace(index, runs=[run]), [details], contents.entries, time.time())
 
 
 def _need(run: Listing) -> tuple[bool, bool, float]:

@@ -1,6 +1,5 @@
 """Where frames go."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,13 +11,15 @@ from trl_lens.sinks.events import EventSink
 from trl_lens.sinks.heartbeat import HeartbeatSink
 from trl_lens.sinks.report import ReportSink
 from trl_lens.sinks.sink import Sink
+from trl_lens.sinks.tracker import TrackerSink
 from trl_lens.sinks.upload import UploadSink
-from trl_lens.sinks.wandb import WandbSink
+from trl_lens.trackers import TRACKERS
 
 
 def sink_openers(
     folder: Path,
     start: Start,
+    warn: Callable[[str, str], None],
     *,
     mirror_metrics: bool = False,
     earlier: Sequence[Segment] = (),
@@ -42,7 +43,8 @@ def sink_openers(
     if opened and not url:  # A file that is touched would be uploaded again.
         yield HeartbeatSink.name, partial(HeartbeatSink, opened[0], start.resumed_from)
     yield ReportSink.name, partial(ReportSink, folder, dashboard)
-    if getattr(sys.modules.get("wandb"), "run", None) is not None:
-        yield WandbSink.name, partial(WandbSink, dashboard)
+    for kind in TRACKERS:
+        if (run := kind.active_run()) is not None:
+            yield kind.name, partial(TrackerSink, kind, run, dashboard, warn)
     if url:
         yield UploadSink.name, partial(UploadSink, folder, url)

@@ -6,7 +6,7 @@ from tqdm.auto import tqdm
 
 from trl_lens.diagnosis import prose
 from trl_lens.diagnosis.audit import AUDIT_RULES
-from trl_lens.diagnosis.doctor import Diagnosis
+from trl_lens.diagnosis.diagnosis import Diagnosis
 from trl_lens.diagnosis.finding import Finding, Severity
 
 
@@ -24,8 +24,8 @@ def tell_audit(diagnosis: Diagnosis) -> None:
 
 
 def summarise(diagnosis: Diagnosis) -> None:
-    lines = [*prose.verdict_lines(diagnosis), *map(prose.headline, diagnosis.findings)]
-    _say("\n  ".join(lines + prose.outlook_lines(diagnosis, with_reason=False)))
+    lines = [*diagnosis.verdict_lines(), *map(prose.headline, diagnosis.findings)]
+    _say("\n  ".join(lines + diagnosis.outlook_lines(with_reason=False)))
 
 
 def tell_cost(lens: float, training: float, closing: float, excess: str) -> None:

@@ -13,10 +13,11 @@ from trl_lens.runs import event_file
 from trl_lens.runs.codec import Encoder, Start
 from trl_lens.runs.event_log import EventLog
 from trl_lens.runs.files import Location
+from trl_lens.runs.headlines import headlines
 from trl_lens.runs.segment import Segment
 from trl_lens.schema import tables
-from trl_lens.schema.frames import Frame, is_missing
-from trl_lens.schema.tables import CURVATURE, EVENTS, METRICS, NOT_MEASURED, OPTIMIZER, STEPS
+from trl_lens.schema.frames import Frame
+from trl_lens.schema.tables import EVENTS, METRICS, NOT_MEASURED, STEPS
 from trl_lens.sinks.sink import logger
 
 # What a killed process can lose, against how many steps share a chunk's overhead.
@@ -34,22 +35,6 @@ _DESCRIPTIONS = {
 # Other processes go by these: whether a run is alive, and which trial it is.
 _URGENT = {EVENTS.name, tables.TRIAL.name}
 _STATEMENTS = {NOT_MEASURED.name, tables.FINDINGS.name}
-
-HEADLINES = {
-    STEPS.name: ("loss", "grad_norm"),
-    OPTIMIZER.name: ("update_ratio", "direction_cosine", "clip_factor"),
-    CURVATURE.name: ("top",),
-}
-"""The figures that also go out as ordinary scalars, by table."""
-
-
-def headlines(frame: Frame) -> Iterator[tuple[int, dict[str, float]]]:
-    """Each step's headline figures in `frame`, by the tag that dashboards show."""
-    columns = {column: frame.column(column) for column in HEADLINES.get(frame.table, ())}
-    prefix = "lens/curvature_" if frame.table == CURVATURE.name else "lens/"
-    for index, step in enumerate(frame.steps.tolist() if columns else ()):
-        figures = {prefix + name: float(values[index, 0]) for name, values in columns.items()}
-        yield step, {tag: figure for tag, figure in figures.items() if not is_missing(figure)}
 
 
 class EventSink:
@@ -104,7 +89,8 @@ class EventSink:
             os.utime(self._path)
 
     def segments(self) -> list[Segment]:
-        """What has been written. They were never read from the file."""
+        """All that it has been given. They were never read from the file."""
+        self.flush()
         if self._log_error:
             raise self._log_error
         return [segment for log in self._logs for segment in log.segments]

@@ -9,6 +9,9 @@ from trl_lens.schema.frames import Frame
 # Logged, not `warnings.warn`ed, which a filter could turn into an error that stops the run.
 logger = logging.getLogger("trl_lens")
 
+SECONDS_TO_FINISH = 30.0
+"""How long the end of a run waits for a destination on the network."""
+
 
 class Sink(Protocol):
     """A destination for frames. One that raises is dropped, with a warning."""

@@ -10,8 +10,7 @@ from pathlib import Path
 import fsspec
 
 from trl_lens.schema.frames import Frame
-from trl_lens.sinks.patience import SECONDS
-from trl_lens.sinks.sink import logger
+from trl_lens.sinks.sink import SECONDS_TO_FINISH, logger
 
 SECONDS_BETWEEN_UPLOADS = 5.0
 
@@ -44,6 +43,6 @@ class UploadSink:
     def close(self) -> None:
         try:
             # A line, since a data loader's forked workers may keep the pipe open.
-            self._process.communicate(b"\n", timeout=SECONDS)
+            self._process.communicate(b"\n", timeout=SECONDS_TO_FINISH)
         except subprocess.TimeoutExpired:
             logger.warning("trl-lens: the run is still being uploaded, from %s.", self._folder)

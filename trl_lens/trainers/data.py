@@ -91,7 +91,9 @@ def _with_tokenizer(known: Vocabulary, tokenizer: Any, ends: set[int]) -> Vocabu
         closes_text=closes,
         opens_chat=beginning if chat[:1] == [beginning] else None,
         chat_markers=markers,
-        texts_of=lambda ids: [tokenizer.decode([token]) for token in ids],
+        texts_of=lambda ids: [
+            tokenizer.decode([token], clean_up_tokenization_spaces=False) for token in ids
+        ],
         save=None if tokenizer.name_or_path else tokenizer.save_pretrained,
     )
 

@@ -2,30 +2,31 @@
 
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
-from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, Unpack
 
 import peft
 import torch
 import transformers
 from tqdm.auto import tqdm
 
+from trl_lens.settings import Arguments
 from trl_lens.trainers.monitor import TrainingMonitor
 from trl_lens.trainers.recipes import CHECKPOINTING, trainer_for
 
 _TOKENS = 64
-_SURFACES = 3
+# A run of seconds would otherwise get few samples, and rough surfaces.
+_SETTINGS = Arguments(sample_every=5, time_budget=0.3)
 
 
-def python_documentation() -> list[dict[str, Any]]:
-    """Paragraphs of prose from the topics that `help()` shows, which every Python has."""
-    paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
-    long = (text for text in dict.fromkeys(paragraphs) if len(text) > 4 * _TOKENS)
-    return [{"text": text[: 8 * _TOKENS]} for text in long]
-
-
-def fine_tune(name: str, examples: Sequence[dict[str, Any]], steps: int, folder: Path) -> None:
+def fine_tune(
+    name: str,
+    examples: Sequence[dict[str, Any]],
+    steps: int,
+    micro_batches: int,
+    **settings: Unpack[Arguments],
+) -> None:
+    """With LoRA, on four rows a step."""
+    transformers.logging.disable_progress_bar()
     transformers.set_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -42,9 +43,8 @@ def fine_tune(name: str, examples: Sequence[dict[str, Any]], steps: int, folder:
             max_steps=steps,
             # A prompt must fit whole, with room for what follows it.
             max_length=_TOKENS if "text" in examples[0] else 4 * _TOKENS,
-            # The probes replay one micro-batch, so small ones make them quick.
-            per_device_train_batch_size=2,
-            gradient_accumulation_steps=2,
+            per_device_train_batch_size=4 // micro_batches,
+            gradient_accumulation_steps=micro_batches,
             learning_rate=1e-3 if "chosen" not in examples[0] else 1e-4,
             logging_steps=5,
             save_strategy="no",
@@ -52,10 +52,7 @@ def fine_tune(name: str, examples: Sequence[dict[str, Any]], steps: int, folder:
         )
         trainer.remove_callback(transformers.ProgressCallback)
         trainer.add_callback(_Progress())
-        frequency = max(steps // _SURFACES, 1)
-        trainer.add_callback(
-            TrainingMonitor(save_path=folder, plot_frequency=frequency, sample_every=5)
-        )
+        trainer.add_callback(TrainingMonitor(**_SETTINGS | settings))
         trainer.train()
 
 

@@ -129,4 +129,10 @@ class MicroBatches:
             return ""
         ids = torch.cat([part.reshape(len(part), -1) for part in parts], dim=1).clamp(min=0)
         decode = self._trainer.processing_class.batch_decode
-        return "\n".join(decode(ids[rows] if rows else ids, skip_special_tokens=True))
+        return "\n".join(
+            decode(
+                ids[rows] if rows else ids,
+                skip_special_tokens=True,
+                clean_up_tokenization_spaces=False,
+            )
+        )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
-from trl_lens.training.patches import patched
+from trl_lens.patches import patched
 
 _LOG_PROBABILITIES = "_get_per_token_logps_and_entropies"
 

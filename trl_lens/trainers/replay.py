@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
+from trl_lens.patches import patched
 from trl_lens.trainers.data import has_pairs
 from trl_lens.trainers.policies import around_present_policy, is_policy_trainer
 from trl_lens.trainers.terms import terms_of
 from trl_lens.training.batches import copied, shifts_labels, weight_of
-from trl_lens.training.patches import patched
 from trl_lens.training.shrinking import shrunk
 from trl_lens.training.step import Objective
 

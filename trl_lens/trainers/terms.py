@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
-from trl_lens.training.patches import patched
+from trl_lens.patches import patched
 from trl_lens.training.step import Loss
 
 

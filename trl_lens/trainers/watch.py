@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from transformers import Trainer
 
+from trl_lens.patches import patched
 from trl_lens.steering.orders import RATE_SCALE
 from trl_lens.trainers.micro_batches import Call, MicroBatches
 from trl_lens.trainers.rollouts import GENERATE, SCORE
 from trl_lens.trainers.row_indices import RowIndices
-from trl_lens.training.patches import patched
 from trl_lens.training.zero import engine_in
 
 _NOT_FOR_A_REPLAY = ("model", "inputs", "return_outputs")

@@ -16,6 +16,7 @@ from trl_lens.runs.files import is_url
 from trl_lens.runs.logdir import Logdir
 from trl_lens.settings import SettingError, Settings
 from trl_lens.sinks.sink import logger
+from trl_lens.trackers.wandb import WandbTracker
 from trl_lens.tuning import summary
 from trl_lens.tuning.goal import Direction, Goal
 from trl_lens.tuning.records import AnyTrial, record_ending, trial_frames
@@ -125,7 +126,7 @@ class _Search:
         trainer = self._build(dict(values))
         if not isinstance(trainer, Trainer):
             raise SettingError(f"build_trainer must return a Trainer, and it returned {trainer!r}.")
-        if summary.reports_to_wandb(trainer) and not summary.active_wandb_run():
+        if summary.reports_to_wandb(trainer) and not WandbTracker.active_run():
             summary.start_wandb_run(trainer, study.name, folder.name, values)
         opening = trial_frames(0, study, trial, Ending("running"), {})
         return train_trial(trainer, folder, study.goal, study.bar(), opening)
@@ -134,7 +135,7 @@ class _Search:
         with self._dispatcher.containing("sweep"):
             record_ending(self._logdir / _name_of(trial), self._study, trial, ending)
         with self._dispatcher.containing("wandb"):
-            if run := summary.active_wandb_run():
+            if run := WandbTracker.active_run():
                 self._wandb_project = run.project
                 run.summary.update({f"sweep/{n}": value for n, value in vars(ending).items()})
                 run.finish(exit_code=int(ending.outcome in ("crashed", "interrupted")))
@@ -157,7 +158,7 @@ def _check(build_trainer: object, trials: object, seed: object, sampler: object)
             "A trial trains in one process. Start the script once for each device, without a "
             "launcher: they will share the search."
         )
-    if summary.active_wandb_run():
+    if WandbTracker.active_run():
         raise SettingError("Each trial needs a W&B run of its own: call wandb.finish() first.")
 
 

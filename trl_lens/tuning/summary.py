@@ -1,6 +1,5 @@
 """A search's result on the console and in W&B."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from trl_lens.extras import require
 from trl_lens.views.charts.sweep import SWEEP_PAGE
 from trl_lens.views.dashboard import Dashboard
 from trl_lens.views.figures import brief
-from trl_lens.views.standalone import standalone_figures
+from trl_lens.views.standalone import plotly_figure, standalone_figure
 from trl_lens.views.trials import Sweep, Trial
 
 
@@ -35,10 +34,6 @@ def reports_to_wandb(trainer: Trainer) -> bool:
     return any(isinstance(c, WandbCallback) for c in trainer.callback_handler.callbacks)
 
 
-def active_wandb_run() -> Any:
-    return getattr(sys.modules.get("wandb"), "run", None)
-
-
 def start_wandb_run(trainer: Trainer, group: str, name: str, values: Mapping[str, Any]) -> Any:
     """The Trainer's callback joins a run that it finds."""
     wandb = require("wandb", extra="wandb", by="A search in W&B")
@@ -50,9 +45,11 @@ def start_wandb_run(trainer: Trainer, group: str, name: str, values: Mapping[str
 def log_summary(dashboard: Dashboard, sweep: Sweep, project: str) -> None:
     """One more run in the group, with the charts of the whole search."""
     wandb = require("wandb", extra="wandb", by="A search in W&B")
-    plotly = require("plotly.graph_objects", extra="wandb", by="A search in W&B")
-    figures = standalone_figures(dashboard, sweep.trials[0].run, SWEEP_PAGE.charts)
-    row = {f"lens/{key}": wandb.Plotly(plotly.Figure(figure)) for key, figure in figures}
+    row = {
+        f"lens/{chart.name}": wandb.Plotly(plotly_figure(figure))
+        for chart in SWEEP_PAGE.charts
+        if (figure := standalone_figure(dashboard, sweep.trials[0].run, chart))
+    }
     columns = ["trial", *sweep.names, sweep.metric, "steps", "outcome", "reason"]
     data = [[t.number, *_shown(t), t.value, t.steps, t.outcome, t.reason] for t in sweep.ranked]
     row["lens/sweep/trials"] = wandb.Table(columns=columns, data=data)

@@ -9,7 +9,7 @@ from trl_lens.views import measures, status
 from trl_lens.views.chart import Chart, Page
 from trl_lens.views.charts import PAGES
 from trl_lens.views.figures import brief
-from trl_lens.views.forecast import forecast_of, latest
+from trl_lens.views.forecast import forecast_of, is_still_ahead, latest
 from trl_lens.views.gaps import gaps_of, why_not
 from trl_lens.views.run_view import RunView
 from trl_lens.views.wire import Absence, Answer, Card, Details, Tile, View
@@ -90,7 +90,7 @@ def _tiles(run: RunView) -> Iterator[Tile]:
             yield Tile(measure.label.capitalize(), brief(mean, 4), remark)
     if forecast := forecast_of(run):
         value, low, high, final = forecast.value, forecast.low, forecast.high, forecast.final_step
-        if value is None or low is None or high is None or not final or final <= run.last_step:
+        if value is None or low is None or high is None or not is_still_ahead(run, forecast):
             yield Tile("Trend", forecast.trend or "not known yet", f"of the {forecast.metric}")
         else:
             label = f"Forecast of the {forecast.metric} at step {final:,}"
@@ -107,6 +107,11 @@ def _tiles(run: RunView) -> Iterator[Tile]:
         run.whole(m).total.sum() for m in (measures.LENS_SECONDS, measures.STEP_SECONDS)
     )
     if lens and training:
+        costs = {row["part"]: row["seconds"] for row in run.records(tables.COST)}
         lens += sum(row["seconds"] for row in run.records(tables.COST))
-        remark = f"{brief(lens)} s added to {brief(training)} s of training"
+        remark = f"{brief(lens)} s on top of {brief(training)} s"
+        if "closing" in costs:
+            remark += (
+                f", {brief(costs['closing'] + costs.get('last report', 0))} s of it at the end"
+            )
         yield Tile("Overhead of trl-lens", f"{lens / training:.1%}", remark)

@@ -24,6 +24,12 @@ def forecast_of(run: RunView) -> Forecast | None:
     return Forecast(**record, final_step=None if end is None else int(end))
 
 
+def is_still_ahead(run: RunView, forecast: Forecast) -> bool:
+    """Whether the run may yet reach the step that the forecast is for."""
+    has_died = run.state.kind in ("failed", "killed", "stopped")
+    return not has_died and (forecast.final_step or 0) > run.last_step
+
+
 def latest(run: RunView, table: Table) -> dict[str, Any] | None:
     """The first row of a table's newest step."""
     step = run.step_near(table, None)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from trl_lens.diagnosis.doctor import Diagnosis
+from trl_lens.diagnosis.diagnosis import Diagnosis
 from trl_lens.diagnosis.review import review_in_steps
 from trl_lens.runs.recording import Recording
 from trl_lens.schema.tables import STEPS

@@ -1,48 +1,36 @@
-"""A run's charts as figures that stand alone, each with its own title, for W&B."""
+"""Charts as figures that stand alone, each with its own title, for W&B and for notebooks."""
 
 import json
 import textwrap
-from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from trl_lens.schema import tables
 from trl_lens.views.chart import Chart
-from trl_lens.views.charts import CHARTS
 from trl_lens.views.dashboard import Dashboard
 from trl_lens.views.figures import Json, text
 from trl_lens.views.wire import Panel, Query, to_json
 
+if TYPE_CHECKING:
+    import plotly.graph_objects as go
+
 _LINE_PIXELS = 16
 _LETTERS_IN_A_LINE = 80
 
-# W&B overlays runs and draws the trainer's scalars itself.
-_OF_ONE_RUN = [
-    chart
-    for chart in CHARTS.values()
-    if chart.scope == "run" and chart.drawing.table is not tables.METRICS
-]
+
+def standalone_figure(dashboard: Dashboard, name: str, chart: Chart) -> Json | None:
+    panel = dashboard.panel(chart.name, Query([name]))
+    return titled(chart, "", panel) if panel.figure else None
 
 
-def standalone_figures(
-    dashboard: Dashboard, name: str, charts: Sequence[Chart] = _OF_ONE_RUN
-) -> Iterator[tuple[str, Json]]:
-    """Each of the charts that the run has data for, by its key."""
-    run = dashboard.runs[name]
-    for chart in charts:
-        for part in chart.parts_in(run):
-            panel = dashboard.panel(chart.name, Query([name], part=part))
-            panels = {part: panel}
-            # Nothing can be chosen in W&B, so each plane and each branch gets a panel.
-            for choice in (c for c in panel.choices if c.key in ("plane", "branch")):
-                for option in (o for o in choice.options if o != choice.chosen):
-                    query = Query([name], part=part, choices={choice.key: option})
-                    panels[option] = dashboard.panel(chart.name, query)
-            for suffix, each in panels.items():
-                if each.figure:
-                    yield f"{chart.name}_{suffix}".rstrip("_"), _titled(chart, part, each)
+def plotly_figure(figure: Json) -> "go.Figure":
+    import plotly.graph_objects as go  # Slow to import, and the tab does not need it.
+
+    return go.Figure(figure)
 
 
-def _titled(chart: Chart, part: str, panel: Panel) -> Json:
+def titled(chart: Chart, part: str, panel: Panel) -> Json:
     figure: Json = json.loads(to_json(panel.figure))
+    for trace in figure["data"]:
+        trace["meta"] = {key: tag for key, tag in trace["meta"].items() if key in ("role", "log")}
     shown = [f"{c.key} {c.chosen}" for c in panel.choices if c.key != "surface"]
     shown += [] if panel.step is None else [f"step {panel.step:,}"]
     remarks = [chart.reading, *panel.notes, f"Shown: {', '.join(shown)}." if shown else ""]

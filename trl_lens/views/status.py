@@ -7,7 +7,7 @@ from trl_lens.diagnosis.verdict import TREND_WORDS, by_importance, verdict_of
 from trl_lens.schema import tables
 from trl_lens.views.evidence import place_of
 from trl_lens.views.figures import brief
-from trl_lens.views.forecast import forecast_of
+from trl_lens.views.forecast import forecast_of, is_still_ahead
 from trl_lens.views.run_view import RunView
 from trl_lens.views.wire import Finding, Verdict
 
@@ -50,7 +50,7 @@ def convergence_of(run: RunView) -> Verdict:
         return Verdict("unclear", "There are too few records for a trend.", advice, None)
     message = f"The {forecast.metric} {TREND_WORDS.get(forecast.trend, forecast.trend)}."
     value, end = forecast.value, forecast.final_step
-    if value is not None and end is not None and end > run.last_step:
+    if value is not None and is_still_ahead(run, forecast):
         message += f" It is forecast to reach {brief(value, 4)} at step {end:,}."
     if forecast.trend in ("oscillating", "diverging"):
         return Verdict("warning", message, forecast.advice, None)

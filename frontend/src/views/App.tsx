@@ -24,7 +24,7 @@ export function App({ source }: { source: Source }) {
   const run = listing && details.value;
   const isCurrent = run?.name === listing?.name;
   return (
-    <div class="app">
+    <div class={run?.views.length === 1 ? "app summary" : "app"}>
       <aside>
         <RunList />
         {run && isLive && (run.kinds.length > 0 || activeFilters().length > 0) && (
@@ -56,7 +56,9 @@ export function App({ source }: { source: Source }) {
 
 function whyNoRun(): string {
   const name = state.run.value;
-  return name ? `There is no run ${name}. Choose one from the list.` : "Choose a run.";
+  return name
+    ? `There is no run ${name}. A new run appears after its first step.`
+    : "Choose a run.";
 }
 
 function onKey(event: KeyboardEvent): void {

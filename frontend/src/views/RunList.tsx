@@ -64,14 +64,17 @@ function Row({ run }: { run: Listing }) {
   const matches = found.value.includes(run);
   return (
     <li class={isSelected ? "selected" : ""}>
-      <input
-        type="checkbox"
-        aria-label={`Compare ${run.name}`}
-        style={{ accentColor: colourOf(run.name) }}
-        checked={compared.value.includes(run)}
-        disabled={isSelected}
-        onChange={({ currentTarget }) => tick(run.name, currentTarget.checked)}
-      />
+      {isSelected ? (
+        <span class="swatch" style={{ background: colourOf(run.name) }} />
+      ) : (
+        <input
+          type="checkbox"
+          aria-label={`Compare ${run.name}`}
+          style={{ accentColor: colourOf(run.name) }}
+          checked={compared.value.includes(run)}
+          onChange={({ currentTarget }) => tick(run.name, currentTarget.checked)}
+        />
+      )}
       <button
         type="button"
         aria-pressed={isSelected}

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from trl_lens.anatomy.anatomy import Anatomy
-from trl_lens.training.patches import patched
+from trl_lens.patches import patched
 
 # As transformers and diffusers name the switch, and as timm does.
 _CHECKPOINTING = ("gradient_checkpointing", "grad_checkpointing")

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from trl_lens.patches import patched
 from trl_lens.probes.guard.writes import unwatched
-from trl_lens.training.patches import patched
 from trl_lens.training.weights import Weights
 
 # Those that FSDP2 calls, under their older names and their newer ones.

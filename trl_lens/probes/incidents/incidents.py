@@ -72,7 +72,7 @@ class Incidents:
             return
         self._has_stepped = False
         for optimizer in setup.optimizers:
-            hooks.before_update(optimizer, self._note_step)
+            hooks.after_update(optimizer, self._note_step)
             if not has_norm and setup.settings.stop_on_critical and not setup.storage.opaque:
                 hooks.before_update(optimizer, self._withhold)
         batches = step.batch.micro_batches

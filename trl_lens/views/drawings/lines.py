@@ -11,7 +11,7 @@ from trl_lens.schema import tables
 from trl_lens.schema.table import Table
 from trl_lens.views import figures
 from trl_lens.views.figures import Json
-from trl_lens.views.forecast import forecast_of
+from trl_lens.views.forecast import forecast_of, is_still_ahead
 from trl_lens.views.measures import Measure
 from trl_lens.views.run_view import RunView
 from trl_lens.views.scene import Scene, filters_for
@@ -116,7 +116,12 @@ class Progress:
         if figure is None or forecast is None or not forecast.metric.endswith(column):
             return figure
         value, end = forecast.value, forecast.final_step
-        if value is None or end is None or end <= scene.run.last_step or scene.query.last:
+        if (
+            value is None
+            or end is None
+            or scene.query.last
+            or not is_still_ahead(scene.run, forecast)
+        ):
             return figure
         low, high = (value if bound is None else bound for bound in (forecast.low, forecast.high))
         interval = {"array": [high - value], "arrayminus": [value - low], "symmetric": False}
@@ -160,7 +165,7 @@ def line_figure(scene: Scene, series: Sequence[Series], title: str, log: bool) -
     stride = scene.context["steps_in_bin"] = scene.stride or 1
     data = [t for index, one in enumerate(measured) for t in _traces(one, index, stride)]
     say_who_lacks_it(scene, data)
-    if any(s.envelope.count.max() > 1 for s in measured):
+    if stride > 1 and any(s.envelope.count.max() > 1 for s in measured):
         scene.notes.append(f"A point is the mean of {stride:,} steps. Faint lines are extremes.")
     lows = np.concatenate([s.envelope.low.ravel() for s in measured])
     y = figures.value_axis(title, lows, log=log, fixedrange=True)

@@ -2,7 +2,6 @@
 
 import pickle
 import random
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +10,14 @@ import wandb
 from playwright.sync_api import sync_playwright
 
 from benchmarks.stage import chromium
-from tests.support.showcase import MARKUP, STEPS, USUAL_CHARTS, write_showcase
+from tests.support.showcase import MARKUP, STEPS, write_showcase
 from tests.support.tab import pixels
 from tests.support.wandb_log import read_wandb
-from trl_lens.extras import MissingExtraError
 from trl_lens.runs.lookup import read_recordings
 from trl_lens.schema import tables
-from trl_lens.sinks.wandb import WandbSink
+from trl_lens.sinks.tracker import TrackerSink
+from trl_lens.trackers.wandb import WandbTracker
+from trl_lens.views.charts import CHARTS
 from trl_lens.views.dashboard import Dashboard
 
 # W&B draws with a plotly.js of its own, which may be years older than the dashboard's.
@@ -28,16 +28,21 @@ def random_state():
     return random.getstate(), pickle.dumps(np.random.get_state())  # noqa: NPY002
 
 
+def fail(what, reason):
+    pytest.fail(reason)
+
+
 @pytest.fixture(scope="module")
 def logged(tmp_path_factory):
     """The showcase's log, and whether making it left the random state alone."""
     folder = tmp_path_factory.mktemp("wandb")
     write_showcase(folder / "run")
     findings = read_recordings(folder / "run")["."].frames(tables.FINDINGS)
-    with wandb.init(dir=folder):
+    with wandb.init(dir=folder) as guest:
         before = random_state()
-        sink = WandbSink(lambda: Dashboard(read_recordings(folder)))
+        sink = TrackerSink(WandbTracker, guest, lambda: Dashboard(read_recordings(folder)), fail)
         sink.write([*findings, tables.FINDINGS.at(1, rule="remark", severity="info")])
+        sink.write([tables.EVENTS.at(STEPS, kind="finished")])
         sink.publish(STEPS)
         sink.close()
         untouched = random_state() == before
@@ -54,19 +59,17 @@ def test_no_random_state_is_used(logged):
     assert logged[1]
 
 
-def test_every_chart_of_a_run_is_a_bounded_panel_in_one_row(log):
+def test_ten_bounded_panels_with_the_verdict_and_the_findings_first(log):
     (row,) = log.rows
     assert row["train/global_step"] == STEPS
     assert log.axes["lens/*"] == "train/global_step"
-    expected = {
-        f"lens/{name}_vision" if name == "gradients/tower" else f"lens/{name}"
-        for name in USUAL_CHARTS
-        if not name.startswith(("compare/", "scalars/", "sweep/"))
-    }
-    expected |= {"lens/surface/3d_random", "lens/residuals/write_ratio_map_mlp"}
-    assert expected <= set(log.figures())
-    assert len(row) < 120
+    panels = sorted(key for key, value in row.items() if isinstance(value, dict))
+    assert panels[0] == "lens/diagnosis"
+    assert "gradient-spike, from step 137" in log.media("lens/diagnosis")
+    assert len(panels) == 10
+    assert {"lens/progress/reward", "lens/surface/3d"} <= set(log.figures())
     assert all(row[key]["size"] < 500_000 for key in log.figures())
+    assert all(log.summary[key]["path"] == row[key]["path"] for key in panels)
 
 
 def test_findings_become_a_table_alerts_and_a_summary(log):
@@ -81,6 +84,8 @@ def test_findings_become_a_table_alerts_and_a_summary(log):
     ]
     assert "Look at that batch." in log.alerts[0].text
     assert (log.summary["lens/critical_findings"], log.summary["lens/forecast_value"]) == (1, 2.7)
+    assert (log.summary["lens/verdict_state"], log.summary["lens/verdict"]) == ("critical", MARKUP)
+    assert "&lt;img" in log.media("lens/diagnosis")
     assert log.media("lens/not_measured")["data"] == [
         [1, "machine.device_memory_gib", "There is no device."]
     ]
@@ -108,12 +113,6 @@ def test_an_old_plotly_draws_every_logged_figure(log):
             )
             assert [fault for fault in drawn["faults"] if "did not get coerced" not in fault] == []
             assert drawn["marks"], key
-            assert "?" in drawn["text"], key
+            assert CHARTS[key.removeprefix("lens/")].title in drawn["text"], key
             if key == "lens/surface/3d":
                 assert (np.ptp(pixels(page.screenshot()), axis=2) > 40).mean() > 0.05
-
-
-def test_a_missing_plotly_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "plotly.graph_objects", None)
-    with pytest.raises(MissingExtraError, match=r"trl-lens\[wandb\]"):
-        WandbSink(Dashboard)
