@@ -37,6 +37,7 @@ def run_example(tmp_path, monkeypatch):
     wandb.teardown()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "heads", "towers"), [("vit", 12 * 12, 0), ("whisper", 3 * 4 * 6, 2)]
 )
@@ -73,6 +74,7 @@ def test_skip_connections_even_out_the_gradient_and_the_surface(run_example):
     assert roughness["without_skips"] > 3 * roughness["with_skips"]
 
 
+@pytest.mark.integration
 def test_optimizers_and_rates_share_planes(run_example):
     runs = run_example("optimizers", "--model", "tiny", "--steps", "2")
     assert {name: run.table("path")["run"].nunique() for name, run in runs.items()} == {

@@ -31,6 +31,7 @@ class Run:
 
     @property
     def name(self) -> str:
+        """Its folder, relative to the path that was read."""
         return self._recording.name
 
     def table(self, name: str, steps: slice | None = None) -> "pd.DataFrame":

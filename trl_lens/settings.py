@@ -58,7 +58,7 @@ _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_no
 
 
 class Arguments(TypedDict, total=False):
-    """The keyword arguments of `TrainingMonitor` and `Lens`. See docs/recording.md."""
+    """The keyword arguments of `TrainingMonitor` and `Lens`. See docs/reference/settings.md."""
 
     plot_frequency: int | None
     enable_3d: bool

@@ -1,1 +1,1 @@
-"""Real training, with and without faults, to hold diagnosis against. See docs/diagnosis.md."""
+"""Real training, with and without faults, to test diagnosis. See docs/accuracy.md."""

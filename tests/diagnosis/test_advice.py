@@ -8,7 +8,6 @@ import pytest
 from benchmarks.diagnosis.workload import Workload
 from tests.support.diagnosing import reviewed
 from trl_lens.diagnosis.advice import KEEP_THE_RATE
-from trl_lens.diagnosis.prose import outlook_lines, verdict_lines
 
 NEAR_THE_BEST = 2e-2
 
@@ -25,7 +24,7 @@ def test_following_the_advice_lowers_the_evaluation_loss(factor, tmp_path):
     low, high = re.search(r"between (\S+) and (\S+),", diagnosis.outlook.advice).groups()
     after = trained(tmp_path / "second", math.sqrt(float(low) * float(high)), lens=None)
     assert after < 0.8 * before
-    assert " ".join(verdict_lines(diagnosis) + outlook_lines(diagnosis)).count("between") == 1
+    assert " ".join(diagnosis.verdict_lines() + diagnosis.outlook_lines()).count("between") == 1
 
 
 def test_a_run_near_the_best_learning_rate_is_told_to_keep_it(tmp_path):

@@ -1,7 +1,7 @@
 """Every rule, tripped by real training with a fault in it, and quiet on the same without."""
 
 from contextlib import suppress
-from pathlib import Path
+from inspect import getmodule
 
 import pytest
 
@@ -28,10 +28,9 @@ def workload_of(fault, folder):
     return fault.workload(folder, "mixtral" if fault.needs_experts else "llama")
 
 
-def test_every_rule_has_a_fault_and_a_section_of_the_docs():
-    docs = Path(__file__).parents[2].joinpath("docs/rules.md").read_text()
+def test_every_rule_has_a_fault_and_a_description():
     assert {rule.name for rule in RULES} == set(ONE_OF_EACH_RULE)
-    assert [rule.name for rule in RULES if f"### `{rule.name}`" not in docs] == []
+    assert [rule.name for rule in RULES if "\n\n" not in getmodule(rule.judge).__doc__] == []
     assert {cause for rule in RULES for cause in rule.causes} <= set(ONE_OF_EACH_RULE)
 
 

@@ -210,7 +210,7 @@ def test_each_towers_share_of_gradient_and_update(family, towers, tmp_path):
 
 def support_table():
     """The docs' table of families: for each, the tables that are marked as recorded."""
-    lines = (Path(__file__).parents[2] / "docs/support.md").read_text().splitlines()
+    lines = (Path(__file__).parents[2] / "docs/reference/support.md").read_text().splitlines()
     start = next(i for i, line in enumerate(lines) if line.startswith("| Family"))
     rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines[start:]]
     header, body = rows[0], rows[2 : rows.index([])]

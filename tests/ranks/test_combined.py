@@ -7,7 +7,7 @@ from tests.support.layouts import are_identical, model_of, run_job, saved_model
 from tests.support.ranks import launch
 from tests.support.recording import only_run
 
-pytestmark = pytest.mark.in_full("curvature")
+pytestmark = [pytest.mark.integration, pytest.mark.in_full("curvature")]
 
 
 def jobs(folder, rank):

@@ -241,7 +241,7 @@ def test_a_spike_keeps_its_step_and_its_tensor(tmp_path, monkeypatch):
 
 @pytest.mark.in_full("report")
 def test_training_draws_its_report_without_reading_its_events(tmp_path, monkeypatch):
-    sinks = [open_sink() for _, open_sink in sink_openers(tmp_path / "run", Start("run", 1))]
+    sinks = [open_sink() for _, open_sink in sink_openers(tmp_path / "run", Start("run", 1), print)]
     draw, opened, read = np.random.default_rng(0), [], files.Location.read
     monkeypatch.setattr(files.Location, "read", lambda *a: opened.append(a[0].path) or read(*a))
     for step in range(1, 100):

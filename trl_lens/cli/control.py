@@ -13,7 +13,12 @@ from trl_lens.steering.orders import Action, Order
 
 def control(
     path: Folder,
-    action: Annotated[Action, typer.Argument(help="stop saves a checkpoint first.")],
+    action: Annotated[
+        Action,
+        typer.Argument(
+            help="surface, sample-every, scale-lr, or stop, which saves a checkpoint first."
+        ),
+    ],
     value: Annotated[
         float | None, typer.Argument(help="Steps for sample-every, or a factor for scale-lr.")
     ] = None,

@@ -19,7 +19,10 @@ def diagnose(
     path: Annotated[str, typer.Argument(help="A folder of runs, or a trainer_state.json.")],
     run: RunName = None,
     fail_on: Annotated[
-        Severity | None, typer.Option(help="Exit with status 1 at a finding this grave or graver.")
+        Severity | None,
+        typer.Option(
+            help="Exit with status 1 at a finding of at least this severity: info, warning or critical."
+        ),
     ] = None,
     as_json: Json = False,
     verbose: Annotated[

@@ -69,7 +69,7 @@ class _Backward:
 
 
 class Residuals(BlockMeasurement):
-    """Pools the tokens of a step's micro-batches. docs/measurements.md has the definitions."""
+    """Pools the tokens of a step's micro-batches. docs/reference/measurements.md has the definitions."""
 
     tables = (RESIDUALS,)
 

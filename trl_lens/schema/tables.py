@@ -1,4 +1,4 @@
-"""Every table that a run can hold. docs/tables.md says what each column means."""
+"""Every table that a run can hold. docs/reference/tables.md says what each column means."""
 
 from trl_lens.schema.table import Kind, Plot, Table
 

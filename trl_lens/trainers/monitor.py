@@ -39,17 +39,24 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
     `ValueError` before the first step, and nothing else ever raises.
 
     Args:
-        plot_frequency: Steps between surfaces. By default, as often as `time_budget` allows.
-        enable_3d: `False` for no surfaces and no curvature.
-        save_path: The run's folder. By default, the Trainer's TensorBoard run.
-        sample_every: Steps between the more expensive measurements. Step 1 is always sampled.
-        time_budget: The share of training time that the lens may add, beside 10 seconds.
-        snapshot_budget_gib: Host memory for copies of the weights. By default, it fits the model.
-        blocks: A pattern such as `transformer.h.{layer}`, if finding the blocks needs help.
-        probe_batch: The collated batch on which surfaces are drawn. By default, the first.
+        plot_frequency: The steps between loss surfaces. By default, they are drawn as often as
+            `time_budget` allows. One is always drawn at the end.
+        enable_3d: `False` leaves out the surfaces and the curvature.
+        save_path: The run's folder, or a bucket's URL. By default, it is the Trainer's TensorBoard
+            run, and for `Lens` a new folder under `runs/`.
+        sample_every: The steps between measurements of the updates, the heads and the residual
+            stream. Step 1 is always sampled.
+        time_budget: The share of the training time that the lens may add, on top of 10 seconds.
+            It says so if it takes more.
+        snapshot_budget_gib: The host memory for copies of the weights. By default it is 4 GiB, or
+            more for a large model.
+        blocks: A pattern such as `transformer.h.{layer}`, if the model's blocks are not found.
+        probe_batch: The collated batch on which surfaces are drawn. By default, it is one that
+            training has used, or a part of it.
         stop_on_critical: End the run at a critical finding, without saving a checkpoint.
-        keep_text: Record the text of the first batch, and of one that caused a spike or a NaN.
-        allow_control: Obey `trl-lens control`.
+        keep_text: Record the text of the first batch, of a batch that caused a spike or a NaN,
+            and of three completions a step.
+        allow_control: Obey `trl-lens control` and the orders from the tab.
     """
 
     def __init__(self, **settings: Unpack[Arguments]) -> None:

@@ -1,1 +1,1 @@
-"""One rule a file. Each has `judge(history)`; docs/rules.md describes them for users."""
+"""One rule a file. Each has `judge(history)`, and a docstring that becomes its part of the manual."""

@@ -1,4 +1,9 @@
-"""An accumulated loss that is divided by the number of micro-batches too seldom or too often."""
+"""An accumulated loss that is divided by the number of micro-batches too seldom or too often.
+
+The first accumulated step's loss is N times, or one Nth of, the losses that its micro-batches give
+when replayed alone. Divide by `num_items_in_batch`, or set `loss_is_scaled_for_ga`. It needs a
+Trainer in one process, and does not judge GRPO or RLOO.
+"""
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History

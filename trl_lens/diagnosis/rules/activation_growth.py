@@ -1,4 +1,9 @@
-"""A residual stream that heads for the limit of its number format."""
+"""A residual stream that heads for the limit of its number format.
+
+The stream's largest value is above 1,000 and has grown 10 times within 10 samples, or it is within
+a factor of 2 of fp16's limit in an fp16 run. The module is the first block that shows it. A
+pretrained model's steady massive activations do not count. Use bf16, or lower the rate.
+"""
 
 import numpy as np
 

@@ -2,6 +2,11 @@
 
 Pretrained models have heads that are sharp, loud or nearly idle, so a head is held against its own
 past wherever it has one.
+
+Against its own last samples, a head's largest logit has grown 8 times and passed 50, its entropy
+has fallen from above 1 to under 0.1 nats, or its share of the block's gradient has grown 20 times.
+Or its gradient is under a millionth of its block's largest. Heads that start sharp count only if
+every other head is untrained. Lower the rate, normalise queries and keys, or look for a mask.
 """
 
 from collections.abc import Iterator

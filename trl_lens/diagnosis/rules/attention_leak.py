@@ -1,4 +1,9 @@
-"""Outputs that move when something changes which they must not see."""
+"""Outputs that move when something changes which they must not see.
+
+Changing later tokens, the padding or another packed document moves the typical hidden state by
+0.1%, or by 3% under 16-bit arithmetic. Encoders, prefixes and image tokens may look ahead. Check
+`attention_mask`, and for packing leave it out.
+"""
 
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History

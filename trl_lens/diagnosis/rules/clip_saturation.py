@@ -1,4 +1,8 @@
-"""So many tokens are clipped that the update is lost."""
+"""So many tokens are clipped that the update is lost.
+
+Over 4 to 12 records, 10% of the tokens clipped is a remark and 20% a warning. *Plain.* Lower
+`num_iterations` or the learning rate.
+"""
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History

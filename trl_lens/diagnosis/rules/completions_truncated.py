@@ -1,4 +1,9 @@
-"""Completions of which most hit the length limit, unless the task rewards them there."""
+"""Completions of which most hit the length limit, unless the task rewards them there.
+
+At least 60% of the completions hit the limit, and there is a sign of harm: those that end in time
+earn more, none earns anything, the share has risen, or the limit is long and some do end. *Plain.*
+Raise `max_completion_length`.
+"""
 
 import numpy as np
 

@@ -1,4 +1,9 @@
-"""Settings that the trainer accepts, and that can hardly be meant."""
+"""Settings that the trainer accepts, and that can hardly be meant.
+
+`greater_is_better` points the wrong way for `metric_for_best_model`, as far as the metric's name
+tells. The Trainer takes any metric whose name does not end in `loss`, such as `wer`, to be better
+when higher. Or a dropout module drops 85% or more.
+"""
 
 import re
 from contextlib import suppress

@@ -1,4 +1,9 @@
-"""A loss that jumps where data that is read in order turns into data of another kind."""
+"""A loss that jumps where data that is read in order turns into data of another kind.
+
+In data that is read in order, the rows' tokens or class labels become 1.5 times rarer in one step,
+and the loss jumps by 15% and stays there for at least 2 steps and 8 rows. It explains what would
+look like a learning rate that is too high. Shuffle the data.
+"""
 
 from trl_lens.diagnosis.data_changes import recent_change
 from trl_lens.diagnosis.finding import Finding, Severity

@@ -1,4 +1,9 @@
-"""A block or a branch that adds nothing to the residual stream."""
+"""A block or a branch that adds nothing to the residual stream.
+
+A block's or a branch's `write_ratio` is under 1e-8, and either it has no gradient or it has stayed
+so for 3 samples. A branch that starts at zero by design wakes up and does not count. Look for a
+gate, a mask or weights that were loaded as zeros.
+"""
 
 import numpy as np
 

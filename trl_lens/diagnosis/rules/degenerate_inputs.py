@@ -1,4 +1,9 @@
-"""Inputs that are all the same, nearly constant, or far from the range of their processor."""
+"""Inputs that are all the same, nearly constant, or far from the range of their processor.
+
+Three quarters of the images or clips are nearly constant, as after rescaling twice, or far outside
+the range of their processor. Pass them through the processor once. Or 90% of at least 32 rows reach
+the model as one and the same input, or 40% of the tokens are the unknown token.
+"""
 
 import numpy as np
 

@@ -1,4 +1,8 @@
-"""A policy that wins its pairs by making the chosen answers unlikely too."""
+"""A policy that wins its pairs by making the chosen answers unlikely too.
+
+The chosen answers' log-probability is below the reference's by 5 nats and by half of its size.
+*Plain.* Lower the rate, raise `beta`, or add the `sft` loss.
+"""
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History

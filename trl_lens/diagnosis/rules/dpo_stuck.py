@@ -1,4 +1,9 @@
-"""A preference loss that cannot leave its starting value."""
+"""A preference loss that cannot leave its starting value.
+
+The loss cannot leave 0.693: nine pairs in ten reach the model identical (also for a reward model),
+`beta` is 0, or the margin stays exactly 0 while the policy is updated, because the reference shares
+its weights. *Plain.* Raise `max_length`, set `beta`, or pass `ref_model=None`.
+"""
 
 import numpy as np
 

@@ -1,4 +1,8 @@
-"""A policy that has stopped exploring. Entropy falls in every run, so that alone is no fault."""
+"""A policy that has stopped exploring. Entropy falls in every run, so that alone is no fault.
+
+The policy's entropy is under a tenth of its start, and either 80% of groups tie or the reward has
+stopped rising. *Plain.* Lower the rate, or raise `temperature` or `beta`.
+"""
 
 import numpy as np
 

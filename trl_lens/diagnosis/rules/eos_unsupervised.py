@@ -1,4 +1,10 @@
-"""A model that is not taught to write its end token: it is masked, cut off, or never there."""
+"""A model that is not taught to write its end token: it is masked, cut off, or never there.
+
+The model will not learn to stop. Four steps had end tokens among their inputs and none among their
+labels; or examples of several lengths have none at all; or truncation cuts it from three quarters
+of them, and from half is a remark. Give the tokenizer a `pad_token` of its own, append the
+`eos_token`, or raise `max_length`.
+"""
 
 from contextlib import suppress
 

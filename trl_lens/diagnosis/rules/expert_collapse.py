@@ -1,4 +1,8 @@
-"""A router that sends its tokens to only a few experts."""
+"""A router that sends its tokens to only a few experts.
+
+Half of a block's experts get under 2% of a fair share over 5 samples, or every token goes to the
+same few. Raise `router_aux_loss_coef`, with `output_router_logits=True`.
+"""
 
 import numpy as np
 

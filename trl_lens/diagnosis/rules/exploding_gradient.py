@@ -1,4 +1,9 @@
-"""A gradient that has risen and stays high, or that grows on its way toward the input."""
+"""A gradient that has risen and stays high, or that grows on its way toward the input.
+
+The norm stays 10 times above its recent median for 4 steps (*plain*), or the first block's is 100
+times the last's. The module is the affected block nearest the loss. Check its scales, and lower the
+rate.
+"""
 
 import numpy as np
 

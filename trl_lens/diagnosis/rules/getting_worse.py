@@ -1,4 +1,10 @@
-"""A loss, or a policy's reward, that has become clearly worse than it once was."""
+"""A loss, or a policy's reward, that has become clearly worse than it once was.
+
+Each of the last two tenths of the run is worse than its best tenth by 25%, by 10% of the first
+value and by five standard errors, and no other rule has named a cause. A restart of the schedule
+does not count unless the loss passes its start. *Plain*, from five records. See whether the data
+changes there; if it does not, lower the learning rate.
+"""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view

@@ -1,4 +1,11 @@
-"""A step or two whose gradient is far above the others'."""
+"""A step or two whose gradient is far above the others'.
+
+A step's gradient norm is 6 times the median of the last 40 steps and 3 times their largest, apart
+from earlier spikes, and comes down again. The finding names the step's rows of the dataset. Under
+15 times and with an ordinary loss, or once the loss stays under a quarter of its start, it is a
+remark. Only the first is reported; the `incidents` table has them all. *Plain*, for the steps that
+were logged. Read those rows, and keep `max_grad_norm` on.
+"""
 
 import numpy as np
 

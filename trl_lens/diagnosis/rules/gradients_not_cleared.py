@@ -1,4 +1,8 @@
-"""A step whose gradients are added to those of the steps before."""
+"""A step whose gradients are added to those of the steps before.
+
+At the second sampled step, every backward pass finds a gradient already there. It is checked in one
+process only. Call `optimizer.zero_grad()` once for each step.
+"""
 
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History

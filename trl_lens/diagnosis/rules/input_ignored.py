@@ -1,4 +1,10 @@
-"""A part of the input that the output does not depend on."""
+"""A part of the input that the output does not depend on.
+
+Changing the image, the audio, an encoder's text or the end of a classifier's text leaves the output
+exactly as it was. Or the dataset has images or audio that never reach the model, or
+`attention_mask` is 0 on the text. Check the placeholder tokens, `pad_token_id` and
+`remove_unused_columns`.
+"""
 
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History

@@ -1,4 +1,8 @@
-"""A policy that leaves its reference fast, and gets nothing for it."""
+"""A policy that leaves its reference fast, and gets nothing for it.
+
+The KL to the reference is above 1 nat a token, and it came suddenly or bought no reward; or it is
+above 10. *Plain.* Raise `beta`, and read some completions.
+"""
 
 import numpy as np
 

@@ -1,4 +1,10 @@
-"""Labels that do not line up with the tokens, for the loss that is computed from them."""
+"""Labels that do not line up with the tokens, for the loss that is computed from them.
+
+80% of the targets are the position's own token, or the one after the next. transformers' causal
+models shift the labels themselves, and a loss of your own has to. Or a token classifier's labels
+have no gap and end before the text does, as when there is one for each word: align them with
+`word_ids()`.
+"""
 
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History

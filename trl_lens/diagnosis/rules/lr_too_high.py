@@ -1,4 +1,11 @@
-"""A learning rate that overwrites the weights, drives the loss up, or undoes its own gains."""
+"""A learning rate that overwrites the weights, drives the loss up, or undoes its own gains.
+
+Adam's peak learning rate, reached or planned, is about as large as a typical weight; or the loss
+has risen well above its start (*plain*), which is critical at 50 times; or the attention's entropy
+has nearly halved while the loss is above its start. It is a remark if the weights grow to three
+times their norm unusually fast, or if a run that is nearly over has gained under 10% while ten
+steps move the loss by more. The finding gives a range to try.
+"""
 
 from contextlib import suppress
 

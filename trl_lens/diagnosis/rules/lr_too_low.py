@@ -1,4 +1,11 @@
-"""A learning rate at which the run will not get where it is heading."""
+"""A learning rate at which the run will not get where it is heading.
+
+Ten steps hardly change the model: the loss's curvature along them is under 4.5% of the first loss,
+and every probe finds that going further would help. That is a remark from half of the run on. It is
+a warning if two probes running find the loss still falling 32 times as far, from a tenth of the run
+on, or earlier if the weights hardly move. Preferences get only the remark, and policies are not
+judged. The finding gives a range to try, and the groups of layers that want another learning rate.
+"""
 
 import numpy as np
 

@@ -1,4 +1,9 @@
-"""Memory that grows steadily, and the step at which it will run out."""
+"""Memory that grows steadily, and the step at which it will run out.
+
+The floor of the host's or the device's memory has risen evenly, by 0.2 GiB in all, over the last 48
+steps or over the run. The finding gives the step at which it would run out. Look for a tensor that
+is kept from step to step.
+"""
 
 import numpy as np
 

@@ -1,4 +1,11 @@
-"""Weights that are meant to learn, and that no gradient reaches."""
+"""Weights that are meant to learn, and that no gradient reaches.
+
+Weights that should learn get no gradient. It fires when nothing is trainable, when a task head that
+the checkpoint did not have is frozen, or when a trainable matrix has no gradient, or exactly 0, for
+its first 4 updates or for 7 later ones. The module is the affected block nearest the loss. A
+pooler, an expert, cross-attention or the unused top of a tower is only a remark. Try
+`is_trainable=True`, `modules_to_save` or `use_reentrant=False`, or look for a `detach()`.
+"""
 
 import re
 

@@ -1,4 +1,8 @@
-"""Batches in which no token has a label."""
+"""Batches in which no token has a label.
+
+Every label is masked in 3 steps running, in 5 of 10, or in one whose loss is then NaN. *Plain:* the
+loss and its gradient are 0 from the start. Raise `max_length`, or check the template and collator.
+"""
 
 import math
 

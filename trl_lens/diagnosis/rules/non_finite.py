@@ -1,4 +1,10 @@
-"""A NaN or an inf, and where it was born."""
+"""A NaN or an inf, and where it was born.
+
+A NaN or inf, with the phase (forward, loss, backward or update) and the module where it first
+appears. It is critical once the weights are spoilt, after 3 bad losses in a row, or after 17
+skipped steps in a row; a warning for one bad loss, or when 30% of steps are skipped. *Plain.* The
+fix depends on the phase; most often it is `bf16=True` in place of `fp16=True`.
+"""
 
 import math
 

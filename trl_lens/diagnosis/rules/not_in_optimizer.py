@@ -1,4 +1,9 @@
-"""Trainable parameters that the optimiser does not know of."""
+"""Trainable parameters that the optimiser does not know of.
+
+A parameter has a gradient and is in none of the optimiser's groups. In a plain loop it must also
+have stood still, since there may be a second optimiser. Build the optimiser after adding the
+adapter or unfreezing.
+"""
 
 import numpy as np
 

@@ -1,4 +1,9 @@
-"""Terms of a loss whose gradients cancel, or of which one drowns the first."""
+"""Terms of a loss whose gradients cancel, or of which one drowns the first.
+
+Two terms of the loss have gradients of a like size with a cosine under -0.8, before the loss has
+halved; or a term's gradient is 30 times the first term's. Terms are measured as `time_budget`
+allows, at each `plot_frequency` and at the end. Check the term's sign and weight.
+"""
 
 import numpy as np
 

@@ -1,4 +1,9 @@
-"""A few rows that are unlike the rest, both in their tokens and to the model."""
+"""A few rows that are unlike the rest, both in their tokens and to the model.
+
+Among the last 4,096 rows, a few lie 6 robust standard deviations out in rarity or repetition, and 3
+in their loss or in the other. Three such rows are a warning, and fewer a remark. Read them with
+`trl-lens rows`.
+"""
 
 import numpy as np
 

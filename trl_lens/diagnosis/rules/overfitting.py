@@ -1,4 +1,12 @@
-"""An evaluation loss that rises while the training loss falls, or pairs that are memorised."""
+"""An evaluation loss that rises while the training loss falls, or pairs that are memorised.
+
+Two evaluations running are 5% above the best, while the training loss has fallen. The finding names
+the best step and the checkpoint nearest to it. *Plain.* Set `load_best_model_at_end=True`. Within
+the first epoch, the finding says that the two kinds of data differ. If only some of several
+evaluation sets get worse, it is a remark that names one. A preference loss that drops by 15% where
+an epoch begins gets a remark that the pairs are memorised, and its trend is not called improving.
+So does a dataset of at most 8 rows, after 20 epochs without an evaluation.
+"""
 
 from contextlib import nullcontext, suppress
 

@@ -1,4 +1,12 @@
-"""A run that has long stopped improving, and has gained next to nothing."""
+"""A run that has long stopped improving, and has gained next to nothing.
+
+The loss has been flat for half of the run so far, a quarter of `max_steps` and 50 steps, within 5%
+of where it began. If the first record is a mean over more than ten steps, it hides the first gains,
+and the limit is 0.5%. A run that gained more and then levelled off gets no finding. For preferences
+it is a remark. A policy's reward that has been flat for 50 steps is a remark, and a warning after
+150 if it never rose. A classifier or a regression is also held against the best constant
+prediction. *Plain*, but for that. Check that the model can fit one batch.
+"""
 
 import numpy as np
 

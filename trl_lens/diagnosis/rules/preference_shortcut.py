@@ -1,4 +1,9 @@
-"""Pairs that length alone tells apart, and a margin that follows it."""
+"""Pairs that length alone tells apart, and a margin that follows it.
+
+The chosen answer is the longer one, or the shorter one, in 90% of at least 64 pairs, usually by a
+factor of 1.5, and the margins correlate with the difference by more than 0.6. Add pairs of equal
+length, or set DPO's `ld_alpha`.
+"""
 
 import numpy as np
 

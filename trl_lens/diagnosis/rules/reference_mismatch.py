@@ -1,4 +1,9 @@
-"""A reference model that differs from the policy before the first update."""
+"""A reference model that differs from the policy before the first update.
+
+At step 1, DPO's or KTO's reference differs from the policy by 0.05 nats a token, or a policy's KL
+is over 0.5. From 0.02 it is a remark. *Plain*, if step 1 was logged. Save the model that training
+starts from, and let the trainer load its reference from there.
+"""
 
 import numpy as np
 

@@ -1,4 +1,10 @@
-"""A resumed run that did not get back all that its checkpoint had."""
+"""A resumed run that did not get back all that its checkpoint had.
+
+After `resume_from_checkpoint`, the optimiser or the scheduler counts far fewer steps than the run,
+every `lora_B` is zero, or the weights' scale is not what the lens noted in the checkpoint. Or a
+Trainer's first four losses are twice the last that it logged, and 0.5 higher. Restore
+`optimizer.pt` and `scheduler.pt`, and build the model as in the first start.
+"""
 
 import math
 

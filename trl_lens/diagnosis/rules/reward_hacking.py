@@ -1,4 +1,11 @@
-"""A reward that rises through length, repetition or one function, while another does not."""
+"""A reward that rises through length, repetition or one function, while another does not.
+
+The reward has risen, 80% of that through one function, while another fell, or stalled as the
+completions grew more repetitive, or longer under a function that follows their length. Or the
+evaluation's reward has not followed. *Plain.* The finding names the function: cap it, or lower its
+weight in `reward_weights`. With one function and no evaluation, a hack looks like learning, and the
+rule says nothing unless the completions become empty.
+"""
 
 import numpy as np
 

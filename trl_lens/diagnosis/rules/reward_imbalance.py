@@ -1,4 +1,10 @@
-"""One reward function that decides nearly all of the advantages, or one that never varies."""
+"""One reward function that decides nearly all of the advantages, or one that never varies.
+
+One function has 95% of the advantages' variance while another varies too, or one has never varied
+within a group, which is a remark after 10 records and a warning after 20, unless it is a small
+bonus that every completion earns. *Plain*, from each function's spread over the whole batch, and
+without its weight. Change `reward_weights`.
+"""
 
 import numpy as np
 

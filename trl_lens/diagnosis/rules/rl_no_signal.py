@@ -1,4 +1,11 @@
-"""Rollouts that give a policy nothing to learn from."""
+"""Rollouts that give a policy nothing to learn from.
+
+Every group's rewards are equal (*plain*), or every completion is masked, for the first 5 steps, or
+later for at least 9 and too long for chance; or all are masked in 8 steps of 10 (*plain*). Over 10
+to 20 records, half of the groups tied is a remark and 70% a warning (*plain*). The finding says
+whether the prompts are too easy or too hard. Check the reward, or raise `num_generations`. It also
+fires if most groups hold the completions of several prompts.
+"""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -1,4 +1,8 @@
-"""A loss that has stopped falling where the ground curves down."""
+"""A loss that has stopped falling where the ground curves down.
+
+The loss is flat, and the Hessian's lowest eigenvalue is negative and at least a quarter of the top
+one in size. It needs `enable_3d`. Do not start successive layers near zero.
+"""
 
 from trl_lens.diagnosis.course import course_of
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity

@@ -1,4 +1,9 @@
-"""A generator, such as vLLM, whose log-probabilities are not the trainer's."""
+"""A generator, such as vLLM, whose log-probabilities are not the trainer's.
+
+The generator's log-probabilities, such as vLLM's, differ from the trainer's by 0.05 nats a token
+for a remark and by 0.1 for a warning. *Plain.* Give it the trainer's weights, dtype and
+temperature.
+"""
 
 import numpy as np
 

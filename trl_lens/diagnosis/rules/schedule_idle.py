@@ -1,4 +1,9 @@
-"""A learning rate that is zero for a large part of the run, or a warm-up that outlasts it."""
+"""A learning rate that is zero for a large part of the run, or a warm-up that outlasts it.
+
+The learning rate is 0 for a fifth of the planned steps, or of the steps so far, after it has been
+above 0. Or the warm-up outlasts the run, which is a remark if it gets to 80% of the rate. *Plain*,
+for the steps so far. Give the scheduler the number of optimiser steps.
+"""
 
 import numpy as np
 

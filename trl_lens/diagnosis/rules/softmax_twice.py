@@ -1,4 +1,8 @@
-"""A loss that expects logits or their log_softmax, and is given probabilities."""
+"""A loss that expects logits or their log_softmax, and is given probabilities.
+
+Every `cross_entropy`, `nll_loss`, `kl_div` or `binary_cross_entropy_with_logits` of a loss of your
+own is given the result of a softmax or a sigmoid. Pass the logits.
+"""
 
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History

@@ -1,4 +1,10 @@
-"""A beginning or end token that is doubled or missing, against what the tokenizer would give."""
+"""A beginning or end token that is doubled or missing, against what the tokenizer would give.
+
+A quarter of the examples have their beginning or end token twice, or a decoder's start token as
+their first label, or another special token in its place. Or 90% lack the token that the tokenizer
+or its chat template would begin or end them with, unless all have one length, as pieces of a long
+text do. Use `add_special_tokens=False` on rendered chats, and only there.
+"""
 
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History

@@ -1,4 +1,8 @@
-"""A run whose records stopped before it finished."""
+"""A run whose records stopped before it finished.
+
+The run ended in an error, or it has not finished and has written nothing for 30 minutes and for 20
+of its slowest steps. Only `trl-lens diagnose` can tell. Start it again from its checkpoint.
+"""
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History

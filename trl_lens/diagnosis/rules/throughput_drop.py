@@ -1,4 +1,8 @@
-"""Steps that have become much slower, for the same work."""
+"""Steps that have become much slower, for the same work.
+
+Seven steps running took 3 times as long as usual for their tokens, and lost 1.5 s in all. Look for
+another job on the device, or a slow data source.
+"""
 
 import numpy as np
 

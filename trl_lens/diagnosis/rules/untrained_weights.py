@@ -1,4 +1,10 @@
-"""Weights that were never trained and never will be, or whose training will not be saved."""
+"""Weights that were never trained and never will be, or whose training will not be saved.
+
+A frozen matrix looks newly initialised and its values are not in the checkpoint; a trainable tensor
+is not in the adapter's state dict; or a label is a token whose frozen output row is new, or the
+same as another's. A model that was built from a new configuration is taken to be trained from
+scratch on purpose. Set `modules_to_save`, or read the `missing_keys` of `output_loading_info=True`.
+"""
 
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History

@@ -1,4 +1,10 @@
-"""16-bit weights whose updates are smaller than their last digit."""
+"""16-bit weights whose updates are smaller than their last digit.
+
+Near the peak rate, a step changes under 10% of the elements of 16-bit weights, or of the norms'
+weights, or under 2% of one kind of tensor, such as DoRA's magnitudes. During Adam's warm-up, that
+share is predicted from the peak rate. Keep the weights in fp32 and use `bf16=True`. An optimiser
+that carries the rounding error over gets this warning too.
+"""
 
 import re
 

@@ -1,4 +1,9 @@
-"""A gradient that fades on its way toward the input."""
+"""A gradient that fades on its way toward the input.
+
+For 4 steps, the first block's gradient is under 1/300 of the last's, or 1/10,000 of the whole. The
+module is the affected block nearest the loss. Look just after it for a missing skip connection or a
+saturated activation.
+"""
 
 import numpy as np
 

@@ -1,4 +1,9 @@
-"""Labels on padding, or on the prompts that the settings ask to leave out."""
+"""Labels on padding, or on the prompts that the settings ask to leave out.
+
+3% of the labels are on padding, or 90% of the examples are supervised from end to end though
+`completion_only_loss` or `assistant_only_loss` is on. Set those labels to -100, or leave the
+collator to the trainer.
+"""
 
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History
