@@ -1,4 +1,4 @@
-"""How quick the Lens tab is on very long runs, in real TensorBoard and real Chromium.
+"""How fast the Lens tab is on very long runs, in real TensorBoard and real Chromium.
 
     python -m benchmarks.dashboard [--folder KEEP_THE_RUNS_HERE] [--steps 1000000]
 

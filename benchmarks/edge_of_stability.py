@@ -2,7 +2,7 @@
 
     python -m benchmarks.edge_of_stability
 
-With full batches, sharpness rises until it meets the edge and then hovers there: rate times
+With full batches, sharpness rises to the edge of stability and stays there: learning rate times
 sharpness is 2 for gradient descent, and 38 for Adam on the preconditioned Hessian (Cohen et al.
 2021, 2022). The network is 1-100-1 with tanh, fitted to a Chebyshev polynomial at 20 points.
 """

@@ -119,7 +119,7 @@ RIVALS = {"wandb.watch": watch, "histograms": histograms}
 
 
 def in_turns(sides: tuple[Side, Side], real: Iterator[Batch], cycles: int, steps: int) -> Floats:
-    """(2, cycles): each side's mean seconds a step."""
+    """(2, cycles): each side's mean seconds per step."""
     for side in sides:  # Or the first to be timed would pay for the memory of a real batch.
         side.step(next(real))
     seconds = np.empty((2, cycles * steps))

@@ -37,7 +37,7 @@ Batch = dict[str, Tensor]
 def load(
     name: str, method: str, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
 ) -> tuple[nn.Module, torch.optim.Optimizer]:
-    """A model, and AdamW at a usual rate for the method."""
+    """A model, and AdamW at a usual learning rate for the method."""
     transformers.set_seed(0)
     if name in RANDOM_MODELS:
         with torch.device(device):

@@ -24,8 +24,8 @@ import transformers
 import trl
 
 from trl_lens import TrainingMonitor
+from trl_lens.diagnosis.seen_rows import Examples, SeenRows
 from trl_lens.diagnosis.suspects import spikes_in, suspects_among
-from trl_lens.diagnosis.uses import Examples, Uses
 from trl_lens.runs.lookup import read_recordings
 from trl_lens.schema.tables import ROWS
 from trl_lens.trainers.recipes import CHECKPOINTING
@@ -113,10 +113,10 @@ def main() -> None:
         train(rows, folder := arguments.logdir or scratch, arguments.epochs, arguments.seed)
         Path(folder, "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
         (run,) = read_recordings(folder).values()
-    examples = Examples(uses := Uses(run.frames(ROWS)))
-    by_loss = uses["row"][examples.first[(-examples.mean(uses["loss"])).argsort()]]
+    examples = Examples(seen_rows := SeenRows(run.frames(ROWS)))
+    by_loss = seen_rows["row"][examples.first[(-examples.mean(seen_rows["loss"])).argsort()]]
     rankings = {
-        "trl-lens rows": [s.row for s in suspects_among(uses, spikes_in(run), 2 * len(bad))],
+        "trl-lens rows": [s.row for s in suspects_among(seen_rows, spikes_in(run), 2 * len(bad))],
         "the highest loss": by_loss[: 2 * len(bad)].tolist(),
     }
     for name, listed in rankings.items():

@@ -2,9 +2,9 @@
 
     python -m benchmarks.search PREFERENCES.jsonl
 
-Each seed has its own start of a small Llama, its own order of the data and its own draws. Optuna's
-median pruner gets the same sampler and as many trials, and five evaluations in each. Where only the
-learning rate varies, both searches go through the grid itself, so only their stopping differs.
+Each seed has its own initial weights of a small Llama, order of the data and sampled settings.
+Optuna's median pruner gets the same sampler and as many trials, and five evaluations in each. Where
+only the learning rate varies, both go through the grid itself, so only their stopping differs.
 """
 
 import argparse

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import trl_lens
 from benchmarks.generated_run import GeneratedRun
-from tb_plugin.library import Library
+from tb_plugin.run_catalog import RunCatalog
 from trl_lens.cli import app
 from trl_lens.report.own_run import own_dashboard
 from trl_lens.report.page import write_report
@@ -45,11 +45,11 @@ def writing(folder: Path) -> None:
     run.finish()
 
 
-def listing(folder: Path) -> Library:
-    library = Library({str(folder): ""})
-    while library.index().loading:
+def listing(folder: Path) -> RunCatalog:
+    catalog = RunCatalog({str(folder): ""})
+    while catalog.index().loading:
         pass
-    return library
+    return catalog
 
 
 def first_chart(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Three optimisers, then three rates, from one start: each trio's paths on one shared surface.
+"""Compare three optimisers, then three learning rates, as paths on a shared loss surface.
 
     python examples/optimizers.py && tensorboard --logdir runs
 

@@ -2,7 +2,7 @@
 
     python examples/reward_hacking.py && tensorboard --logdir runs
 
-The task is to finish a review on a good note. A second reward, for detail, pays by the word.
+The task is to finish a review on a good note. A second reward, for detail, grows with each word.
 """
 
 import argparse
@@ -65,5 +65,5 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
     train("hacked", [1, 1], arguments.model, arguments.steps)
-    # The finding says: "Stop detail paying for length: cap it, or lower its weight".
+    # The finding says: "Stop detail from rewarding length: cap it, or lower its weight".
     train("cured", [1, 0], arguments.model, arguments.steps)

@@ -1,8 +1,8 @@
-"""Search for the rate, the batch size and the optimiser of a LoRA fine-tune.
+"""Sweep the learning rate, the batch size and the optimiser of a LoRA fine-tune.
 
     python examples/sweep.py && tensorboard --logdir runs
 
-Start it again to go on after a kill, or several times at once to share the work.
+Start it again to continue after a kill, or several times at once to share the work.
 """
 
 import argparse

@@ -20,9 +20,9 @@ class LensLoader(base_plugin.TBLoader):  # type: ignore[misc]
         )
 
     def load(self, context: base_plugin.TBContext) -> base_plugin.TBPlugin:
-        from tb_plugin.library import Library, folders_in
         from tb_plugin.plugin import LensPlugin
+        from tb_plugin.run_catalog import RunCatalog, folders_in
 
         flags = context.flags
-        library = Library(folders_in(flags.logdir, flags.logdir_spec))
-        return LensPlugin(library, allow_control=flags.trl_lens_allow_control)
+        catalog = RunCatalog(folders_in(flags.logdir, flags.logdir_spec))
+        return LensPlugin(catalog, allow_control=flags.trl_lens_allow_control)

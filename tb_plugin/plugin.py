@@ -12,7 +12,7 @@ from werkzeug import Request, Response
 from werkzeug.exceptions import HTTPException
 
 from tb_plugin.control import order_in
-from tb_plugin.library import Library
+from tb_plugin.run_catalog import RunCatalog
 from trl_lens.runs.event_file import PLUGIN_NAME
 from trl_lens.steering.inbox import NotListeningError
 from trl_lens.views.bundle import read_bundle
@@ -26,9 +26,9 @@ _logger = logging.getLogger(__name__)
 class LensPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
     plugin_name = PLUGIN_NAME
 
-    def __init__(self, library: Library, *, allow_control: bool = False) -> None:
+    def __init__(self, catalog: RunCatalog, *, allow_control: bool = False) -> None:
         self._allow_control = allow_control
-        self._library = library
+        self._catalog = catalog
 
     def is_active(self) -> bool:
         """Always, so that a folder without runs gets an explanation."""
@@ -48,24 +48,24 @@ class LensPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         return {"/lens.js": _bundle} | {path: _as_json(route) for path, route in routes.items()}
 
     def _index(self, request: Request) -> object:
-        return replace(self._library.index(), can_steer=self._allow_control)
+        return replace(self._catalog.index(), can_steer=self._allow_control)
 
     def _details(self, request: Request) -> object:
-        with self._library.opened() as dashboard:
+        with self._catalog.opened() as dashboard:
             return dashboard.details(request.args.get("run", ""))
 
     def _cards(self, request: Request) -> object:
-        with self._library.opened() as dashboard:
+        with self._catalog.opened() as dashboard:
             return dashboard.cards(request.args.get("view", ""), request.args.getlist("run"))
 
     def _panel(self, request: Request) -> object:
         query = _QUERY.validate_json(request.args.get("query", ""))
-        with self._library.opened() as dashboard:
+        with self._catalog.opened() as dashboard:
             return dashboard.panel(request.args.get("chart", ""), query)
 
     def _control(self, request: Request) -> object:
         order = order_in(request, allowed=self._allow_control)
-        self._library.send(request.args.get("run", ""), order, request.args.get("id"))
+        self._catalog.send(request.args.get("run", ""), order, request.args.get("id"))
         return f"Sent '{order}'. The run answers after its next step."
 
 

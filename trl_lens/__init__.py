@@ -9,7 +9,7 @@ from trl_lens.startup._trl_lens_import_hook import install as _install_import_ho
 if TYPE_CHECKING:
     from trl_lens.lens import Lens
     from trl_lens.trainers.monitor import TrainingMonitor
-    from trl_lens.tuning.search import sweep
+    from trl_lens.tuning.sweep import sweep
 
 __all__ = ["Lens", "Run", "TrainingMonitor", "read", "sweep"]
 
@@ -17,7 +17,7 @@ __all__ = ["Lens", "Run", "TrainingMonitor", "read", "sweep"]
 _TRAINING_SIDE = {
     "Lens": ("trl_lens.lens", "train"),
     "TrainingMonitor": ("trl_lens.trainers.monitor", "train"),
-    "sweep": ("trl_lens.tuning.search", "sweep"),
+    "sweep": ("trl_lens.tuning.sweep", "sweep"),
 }
 
 

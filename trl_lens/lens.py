@@ -1,4 +1,4 @@
-"""The one way into the recorder, for a loop of the user's own and for a Trainer alike."""
+"""The entry point to the recorder, for both a user's own loop and a Trainer."""
 
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -40,9 +40,9 @@ class Lens:
     In a job of several processes, every rank makes one.
 
     Args:
-        model: As you train it, with any wrapper.
-        optimizer: One, or a list of those that share the model's parameters between them.
-        first_step: The number of the first step. Above 1, it goes on with the run in `save_path`.
+        model: The model as you train it, with any wrapper such as DDP or FSDP.
+        optimizer: The optimiser, or a list of optimisers that each hold some of the parameters.
+        first_step: The number of the first step. Above 1, it resumes the run in `save_path`.
     """
 
     def __init__(
@@ -82,13 +82,13 @@ class Lens:
         """Call after each backward pass, and before the gradients are clipped.
 
         Args:
-            loss: What went into `backward`, or its terms by name. Those of a step add up to its
-                loss. `None` on a pipeline stage without one.
+            loss: The loss that went into `backward`, or a dict of its terms by name. The losses
+                of a step's micro-batches are added up. `None` on a pipeline stage without one.
             replay: Computes this batch's own mean loss again, from the model's present weights.
                 Surfaces, curvature and the learning-rate probe need it. If it returns terms by
                 name, their gradients are recorded too. The last argument of a `functools.partial`
                 is taken to be the batch.
-            accumulating: More micro-batches follow in this step.
+            accumulating: Whether more micro-batches follow in this step.
         """
         if (recorder := self._recorder) is None:
             return
@@ -99,7 +99,7 @@ class Lens:
                 "step. Pass accumulating=True for all but a step's last micro-batch.",
             )
             self.after_step()
-        with recorder.clock, recorder.dispatcher.containing(STEPS.name):
+        with recorder.timer, recorder.dispatcher.containing(STEPS.name):
             self._calls.append((None if loss is None else number_of(loss), replay))
             if accumulating and len(self._calls) == 1:
                 for optimizer in self._optimizers:
@@ -126,9 +126,9 @@ class Lens:
         self._between_steps()
 
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
-        """Record figures of your own in `metrics`, at the last finished step.
+        """Record your own metrics in the `metrics` table, at the last finished step.
 
-        Diagnosis takes `eval/loss` for the evaluation loss.
+        The diagnosis reads `eval/loss` as the evaluation loss.
         """
         if (recorder := self._recorder) is None:
             return

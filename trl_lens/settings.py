@@ -107,7 +107,7 @@ class Settings(BaseSettings):
         return settings
 
     def plots_at(self, step: int) -> bool:
-        """Whether `plot_frequency` asks for pictures at `step`."""
+        """Whether `plot_frequency` asks for surfaces at `step`."""
         return self.plot_frequency is not None and step % self.plot_frequency == 0
 
     def samples_at(self, step: int) -> bool:

@@ -19,7 +19,7 @@ from trl_lens.diagnosis.review import review
 from trl_lens.runs.lookup import read_recordings
 
 OUTCOMES = ("cause", "symptom", "wrong", "nothing")
-# It names no cause, and is true of any run that it is said of.
+# It names no cause, so it is never a wrong finding.
 _ALWAYS_A_SYMPTOM = "getting-worse"
 
 

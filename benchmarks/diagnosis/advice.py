@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.diagnosis.cases import best_of, cases_in, share
 from benchmarks.diagnosis.grids import Grid
 from benchmarks.diagnosis.record import final_loss
-from trl_lens.diagnosis.advice import KEEP_THE_RATE
+from trl_lens.diagnosis.advice import KEEP_THE_LEARNING_RATE
 
 _RANGE = re.compile(r"between (\S+) and (\S+), in place of")
 _MOST_HARM = 0.05
@@ -51,8 +51,8 @@ def _followed(folder: Path, grid: Grid) -> Iterator[Outcome]:
     cases = cases_in(folder / "grids" / grid.name)
     best = best_of(cases).truth["rate"]
     for case in cases:
-        rate, advice = case.truth["rate"], case.diagnosis.outlook.advice
-        known = grid.name, round(math.log10(rate / best), 2), KEEP_THE_RATE in advice
+        rate, advice = case.truth["rate"], case.diagnosis.forecast.advice
+        known = grid.name, round(math.log10(rate / best), 2), KEEP_THE_LEARNING_RATE in advice
         if not (found := _RANGE.search(advice)):
             yield Outcome(*known)
             continue

@@ -1,6 +1,7 @@
 """A recorded run, what the lens says of it, and the truth."""
 
 import json
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module, util
@@ -16,6 +17,11 @@ from trl_lens.runs.lookup import read_recordings
 from trl_lens.runs.recording import Recording
 from trl_lens.schema import tables
 from trl_lens.schema.frames import Floats
+
+
+def final_loss_in(truth: dict[str, Any]) -> float:
+    """NaN counts as infinite, so that a run that diverged ranks last."""
+    return math.inf if math.isnan(truth["final_loss"]) else float(truth["final_loss"])
 
 
 @dataclass
@@ -44,8 +50,7 @@ class Case:
 
     @property
     def final_loss(self) -> float:
-        """One that is not a number counts as infinite."""
-        return float(np.nan_to_num(self.truth["final_loss"], nan=np.inf, posinf=np.inf))
+        return final_loss_in(self.truth)
 
     @property
     def epochs(self) -> float:

@@ -1,4 +1,4 @@
-"""Holds the forecast after a third and two thirds of a run against where the run ended."""
+"""Compares the forecast after a third and two thirds of a run with where the run ended."""
 
 from collections.abc import Iterator
 
@@ -17,12 +17,12 @@ def score_forecasts(cases: list[Case]) -> Iterator[str]:
         errors, stays, covered, of_epochs = [], [], [], []
         for case in cases:
             now, final = thirds * len(case.losses) // 3, case.losses[-_STEPS_AVERAGED:].mean()
-            outlook = review(case.recording, until=now).outlook
-            if outlook.value is None or outlook.low is None or outlook.high is None:
+            forecast = review(case.recording, until=now).forecast
+            if forecast.value is None or forecast.low is None or forecast.high is None:
                 continue
-            errors.append(abs(outlook.value - final))
+            errors.append(abs(forecast.value - final))
             stays.append(abs(case.losses[now - _STEPS_AVERAGED : now].mean() - final))
-            covered.append(bool(outlook.low <= final <= outlook.high))
+            covered.append(bool(forecast.low <= final <= forecast.high))
             of_epochs += covered[-1:] * (case.epochs > _ONE_EPOCH)
         yield f"\nForecasts after {thirds}/3 of the run: {len(errors)} of {len(cases)} runs"
         own, other = np.median(errors), np.median(stays)

@@ -30,7 +30,8 @@ def _task(lowest: float, model: str, kind: str, steps: int, batch: int, **given:
     """`model` is `scratch`, `primed`, or one of `_PRETRAINED`."""
     own = {"kind": kind, "steps": steps, "lora": given.pop("lora", False)}
     own["most_rows"] = given.pop("most_rows", None)
-    # These models are too small to learn real preferences, and would leave the best rate to chance.
+    # These models are too small to learn real preferences, so the best learning rate would be
+    # chance.
     own["noisy"] = kind in ("dpo", "reward")
     is_real = not (given.pop("sums", False) or own["noisy"])
     return lowest, model, is_real, own | {"arguments": {_BATCH: batch, **given}}

@@ -1,4 +1,4 @@
-"""Runs with nothing wrong, across trainers, schedules and the things that only look sick."""
+"""Healthy runs, across trainers, schedules and set-ups that only look faulty."""
 
 from collections.abc import Callable, Iterator
 from itertools import cycle

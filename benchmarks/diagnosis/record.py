@@ -1,7 +1,6 @@
 """Trains each run once, and keeps its events, its plain log and the truth about it."""
 
 import json
-import math
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+from benchmarks.diagnosis.cases import final_loss_in
 from benchmarks.diagnosis.faults import FAULTS
 from benchmarks.diagnosis.faults.fault import Fault, Site
 from benchmarks.diagnosis.faults.operations import CrashError
@@ -51,10 +51,9 @@ def record_ramp(folder: Path, grid: Grid, best: float) -> None:
 
 
 def final_loss(folder: Path, grid: Grid, rate: float, *, with_lens: bool = True) -> float:
-    """The evaluation loss after training at `rate`. One that is not a number counts as infinite."""
+    """The evaluation loss after training at `rate`."""
     options = {**grid.options, "rate": rate, "lens": {} if with_lens else None}
-    loss = _once(folder / grid.name / f"{rate:.2e}", partial(_on_a_grid, options))["final_loss"]
-    return math.inf if math.isnan(loss) else float(loss)
+    return final_loss_in(_once(folder / grid.name / f"{rate:.2e}", partial(_on_a_grid, options)))
 
 
 def _once(folder: Path, train: Callable[[Path], Truth]) -> Truth:

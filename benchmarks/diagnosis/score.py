@@ -1,4 +1,4 @@
-"""Holds the findings on our own faults, and on healthy runs, against the truth."""
+"""Compares the findings on our own faults, and on healthy runs, with the truth."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def score_faults(cases: list[Case]) -> Iterator[str]:
 
 def score_healthy(cases: list[Case]) -> Iterator[str]:
     yield f"\nHealthy runs without a warning: {share([not case.alarms for case in cases])}"
-    yield f"Without a remark either: {share([not case.findings for case in cases])}"
+    yield f"Without an info finding either: {share([not case.findings for case in cases])}"
     others = [not case.rldoctor for case in cases if case.rldoctor is not None]
     yield f"Without a warning from rldoctor: {share(others)}"
     for case in cases:

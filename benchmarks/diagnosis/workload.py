@@ -1,4 +1,4 @@
-"""One small training run, open to tampering before it starts."""
+"""One small training run, into which a fault can be put before it starts."""
 
 import copy
 from collections.abc import Callable

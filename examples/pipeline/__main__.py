@@ -3,7 +3,7 @@
     python -m examples.pipeline examples/pipeline/config.json && tensorboard --logdir runs
     TRL_CONFIG_PATH=examples/pipeline/config.json accelerate launch -m examples.pipeline
 
-Each stage is a run. Started again after a kill, it goes on from its last checkpoint.
+Each stage is a run. If it is killed and started again, it resumes from its last checkpoint.
 """
 
 import argparse

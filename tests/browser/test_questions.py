@@ -111,7 +111,7 @@ def test_which_trial_was_best_and_what_became_of_the_others(open_tab, folder):
 
 def test_how_does_a_plain_run_compare(open_tab):
     tab = open_tab(run="plain")
-    expect(tab.field("Verdict")).to_contain_text("Training is not finite.")
+    expect(tab.field("Verdict")).to_contain_text("Training has a NaN or inf.")
     expect(tab.field("Runs")).to_contain_text("emptyplain logs · no steps")
     expect(tab.frame.locator("nav")).not_to_contain_text("Heads")
     tab.frame.get_by_role("button", name="Untick all").click()

@@ -100,7 +100,7 @@ def nudged(model):
     ("other", "reason"),
     [
         (lambda: {"model": tiny_model(seed=1)}, "different seeds"),
-        (lambda: {"model": nudged(tiny_model())}, "travel only"),
+        (lambda: {"model": nudged(tiny_model())}, "move only"),
         (lambda: {"family": "llama"}, "architectures differ"),
         (lambda: {"lora": True}, "one is a full fine-tune, the other an adapter"),
     ],

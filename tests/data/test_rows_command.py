@@ -12,8 +12,8 @@ from tests.support.commands import run_command
 from tests.support.models import tiny_model, tokenizer
 from tests.support.recording import only_run
 from trl_lens import TrainingMonitor
+from trl_lens.diagnosis.seen_rows import SeenRows
 from trl_lens.diagnosis.suspects import suspects_among
-from trl_lens.diagnosis.uses import Uses
 from trl_lens.schema.tables import ROWS
 
 JUNK = {7: "z" * 30, 40: "qx,jk=vz,xq=kj,zv", 93: "=qq,zz=" * 9, 111: "\x1b[31m,jj=kk,xx=vv"}
@@ -83,7 +83,7 @@ def test_another_record_in_its_place_is_not_printed(folder):
     found = {entry["row"]: entry for entry in listed(folder, data[1:], "--top", 4)}
     assert (found[40]["text"], found[93]["text"]) == (None, None)
     assert "no record has its tokens" in found[40]["source"]
-    assert "2 records are alike" in found[93]["source"]
+    assert "2 records are identical" in found[93]["source"]
 
 
 @pytest.mark.parametrize("name", ["data.csv", "data.parquet", "saved"])
@@ -136,9 +136,9 @@ def test_reasons_that_need_several_epochs():
             columns = {"loss": losses[row], "tokens": tokens[row], "length": 10}
             yield ROWS.at(100 * number + at, row=row, fingerprint=row, **columns)
 
-    uses = Uses(frame for number in range(3) for frame in epoch(number))
-    reasons = {s.row: s.reason for s in suspects_among(uses, spikes=[0, 100, 150], most=10)}
+    seen_rows = SeenRows(frame for number in range(3) for frame in epoch(number))
+    reasons = {s.row: s.reason for s in suspects_among(seen_rows, spikes=[0, 100, 150], most=10)}
     assert reasons.keys() == {5, 9, 20}
-    assert "never learnt: over 3 uses" in reasons[5]
+    assert "never learnt: it was seen 3 times" in reasons[5]
     assert "Nothing in it is supervised" in reasons[9]
-    assert "present at 2 spikes" in reasons[20]
+    assert "in the batch at 2 gradient spikes" in reasons[20]

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.diagnosis.workload import Workload
 from tests.support.diagnosing import reviewed
-from trl_lens.diagnosis.advice import KEEP_THE_RATE
+from trl_lens.diagnosis.advice import KEEP_THE_LEARNING_RATE
 
 NEAR_THE_BEST = 2e-2
 
@@ -21,15 +21,15 @@ def trained(folder, rate, **options):
 def test_following_the_advice_lowers_the_evaluation_loss(factor, tmp_path):
     before = trained(tmp_path / "first", factor * NEAR_THE_BEST)
     diagnosis = reviewed(tmp_path / "first")
-    low, high = re.search(r"between (\S+) and (\S+),", diagnosis.outlook.advice).groups()
+    low, high = re.search(r"between (\S+) and (\S+),", diagnosis.forecast.advice).groups()
     after = trained(tmp_path / "second", math.sqrt(float(low) * float(high)), lens=None)
     assert after < 0.8 * before
-    assert " ".join(diagnosis.verdict_lines() + diagnosis.outlook_lines()).count("between") == 1
+    assert " ".join(diagnosis.verdict_lines() + diagnosis.forecast_lines()).count("between") == 1
 
 
 def test_a_run_near_the_best_learning_rate_is_told_to_keep_it(tmp_path):
     loss = trained(tmp_path / "near", NEAR_THE_BEST)
-    assert KEEP_THE_RATE in reviewed(tmp_path / "near").outlook.advice
+    assert KEEP_THE_LEARNING_RATE in reviewed(tmp_path / "near").forecast.advice
     for factor in (1 / 5, 5):
         assert loss < trained(tmp_path / f"{factor}", factor * NEAR_THE_BEST, lens=None)
 

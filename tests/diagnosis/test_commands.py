@@ -177,7 +177,7 @@ def test_compare_tells_noise_from_a_parting(runs, tmp_path):
     assert (
         json.loads(command("compare", runs / "well", tmp_path / "far", "--json"))["parted_at"] < 5
     )
-    with pytest.raises(ValueError, match="holds 2 runs"):
+    with pytest.raises(ValueError, match="contains 2 runs"):
         command("compare", runs, runs / "well")
 
 

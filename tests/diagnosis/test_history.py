@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.diagnosis.workload import Workload
-from tests.support.diagnosing import doctor_of, noise, reviewed
+from tests.support.diagnosing import engine_of, noise, reviewed
 from tests.support.recording import only_run
-from trl_lens.diagnosis import doctor as doctor_module
+from trl_lens.diagnosis import rule_engine
 from trl_lens.diagnosis.curve import MOST_BINS, Curve
-from trl_lens.diagnosis.doctor import Doctor
 from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.rule_engine import RuleEngine
 from trl_lens.diagnosis.window import LENGTH, OPENING_LENGTH
 from trl_lens.schema.frames import MISSING
 from trl_lens.schema.tables import SETTINGS, STEPS
@@ -47,7 +47,7 @@ def test_a_curves_bins_are_the_means_of_equal_stretches(count):
 
 def test_the_history_does_not_grow_with_the_run():
     def size(steps):
-        history = doctor_of(1 + noise(steps)).history
+        history = engine_of(1 + noise(steps)).history
         return len(pickle.dumps((history._windows, dict(history.curves), dict(history._rows))))
 
     assert size(6000) <= size(600) + 16
@@ -56,23 +56,23 @@ def test_the_history_does_not_grow_with_the_run():
 @settings(max_examples=60)
 @given(st.lists(st.tuples(*[st.floats(width=32) | st.just(MISSING)] * 3), min_size=1, max_size=30))
 def test_no_rule_fails_on_any_numbers(records):
-    doctor = Doctor()
-    doctor.take([SETTINGS.at(0, name="max_steps", value=40)])
+    engine = RuleEngine()
+    engine.take([SETTINGS.at(0, name="max_steps", value=40)])
     for step, (loss, rate, norm) in enumerate(records, start=1):
-        doctor.take([STEPS.at(step, loss=loss, lr=rate, grad_norm=norm)])
-        doctor.examine()
-    assert [why for why in doctor.diagnosis().not_checked.values() if "Stopped" in why] == []
+        engine.take([STEPS.at(step, loss=loss, lr=rate, grad_norm=norm)])
+        engine.examine()
+    assert [why for why in engine.diagnosis().not_checked.values() if "Stopped" in why] == []
 
 
 def test_a_rule_that_fails_is_not_checked_and_the_others_go_on(monkeypatch):
     broken = [
         replace(rule, judge=lambda _: 1 / 0) if rule.name == "no-supervision" else rule
-        for rule in doctor_module.RULES
+        for rule in rule_engine.RULES
     ]
-    monkeypatch.setattr(doctor_module, "RULES", broken)
-    doctor = doctor_of([np.nan] * 3)
-    assert [finding.rule for finding in doctor.examine()] == ["non-finite"]
-    assert "ZeroDivisionError" in doctor.diagnosis().not_checked["no-supervision"]
+    monkeypatch.setattr(rule_engine, "RULES", broken)
+    engine = engine_of([np.nan] * 3)
+    assert [finding.rule for finding in engine.examine()] == ["non-finite"]
+    assert "ZeroDivisionError" in engine.diagnosis().not_checked["no-supervision"]
 
 
 TIME = np.arange(200)
@@ -90,15 +90,15 @@ TIME = np.arange(200)
     ],
 )
 def test_trends(trend, losses):
-    assert doctor_of(losses + noise(200)).outlook().trend == trend
+    assert engine_of(losses + noise(200)).forecast().trend == trend
 
 
 @pytest.mark.parametrize("rates", [np.full(300, 1e-3), np.linspace(1e-3, 0, 300)])
 def test_the_forecast_follows_the_schedule(rates):
     losses = 1 + 3 / (1 + 20 * np.cumsum(rates))
-    outlook = doctor_of(losses[:100] + noise(100, 0.01), rates, 300, plan=rates).outlook()
-    assert outlook.low < losses[-1] < outlook.high
-    assert abs(outlook.value - losses[-1]) < 0.3 * (losses[99] - losses[-1])
+    forecast = engine_of(losses[:100] + noise(100, 0.01), rates, 300, plan=rates).forecast()
+    assert forecast.low < losses[-1] < forecast.high
+    assert abs(forecast.value - losses[-1]) < 0.3 * (losses[99] - losses[-1])
 
 
 @pytest.mark.parametrize(
@@ -106,9 +106,9 @@ def test_the_forecast_follows_the_schedule(rates):
     [(8, 30, "20 records"), (50, 5000, "too early"), (50, None, "not known")],
 )
 def test_the_forecast_abstains_and_says_why(steps, max_steps, reason):
-    outlook = doctor_of(np.linspace(4, 3, steps), max_steps=max_steps).outlook()
-    assert outlook.value is None
-    assert reason in outlook.abstained
+    forecast = engine_of(np.linspace(4, 3, steps), max_steps=max_steps).forecast()
+    assert forecast.value is None
+    assert reason in forecast.abstained
 
 
 @pytest.mark.parametrize(("kind", "metric"), [("trainer", "loss"), ("grpo", "reward")])
@@ -127,5 +127,5 @@ def test_the_forecast_waits_for_the_last_epoch(tmp_path):
     Workload(tmp_path, steps=50, most_rows=200).train()
     forecasts = only_run(tmp_path).table("forecast").set_index("step")
     assert np.isnan(forecasts.loc[20, "value"])
-    assert "seen again" in reviewed(tmp_path, until=20).outlook.abstained
+    assert "seen again" in reviewed(tmp_path, until=20).forecast.abstained
     assert forecasts.loc[30, "low"] < forecasts.loc[30, "high"]

@@ -34,7 +34,7 @@ def diagnosed(log, folder):
         ("truncated_completions_masked", "masked", False),
         ("grader_goes_down", "same reward", False),
         ("answer_lies_past_the_limit", "cut off", False),
-        ("sampler_has_other_probabilities", "another policy", False),
+        ("sampler_has_other_probabilities", "a different policy", False),
     ],
 )
 def test_a_plain_log_names_the_fault(name, named, in_older_logs, faulty, tmp_path):
@@ -68,5 +68,5 @@ def test_a_preference_loss_that_drops_with_each_epoch_is_memorising(tmp_path):
     diagnosis = reviewed(tmp_path)
     (finding,) = (found for found in diagnosis.findings if found.rule == "overfitting")
     assert (finding.step, "memorising" in finding.message) == (9, True)
-    for outlook in (vars(diagnosis.outlook), diagnosed(log, tmp_path)["forecast"]):
-        assert outlook["trend"] == "plateau"
+    for forecast in (vars(diagnosis.forecast), diagnosed(log, tmp_path)["forecast"]):
+        assert forecast["trend"] == "plateau"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.tensorboard import SummaryWriter
 
 from benchmarks.diagnosis.workload import HELD_OUT_ROWS, Workload
-from tests.support.diagnosing import alarms, doctor_of, noise
+from tests.support.diagnosing import alarms, engine_of, noise
 from tests.support.drawing import recorded
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.review import recall, review
@@ -72,21 +72,21 @@ def test_without_a_warning_the_trend_decides(trend, state):
     ],
 )
 def test_a_run_that_a_fault_holds_back_has_not_converged(rule, severity, trend):
-    doctor = doctor_of(LEVELS_OFF)
-    doctor.findings[rule] = finding(rule, severity)
-    assert doctor.outlook().trend == trend
+    engine = engine_of(LEVELS_OFF)
+    engine.findings[rule] = finding(rule, severity)
+    assert engine.forecast().trend == trend
 
 
 @pytest.mark.parametrize(("shape", "trend"), [("slope", "plateau"), ("minimum", "converged")])
 def test_a_run_on_a_slope_has_not_converged(shape, trend):
-    doctor = doctor_of(LEVELS_OFF)
-    doctor.take([CURVATURE.at(200, shape=shape, top=1, bottom=0)])
-    assert doctor.outlook().trend == trend
+    engine = engine_of(LEVELS_OFF)
+    engine.take([CURVATURE.at(200, shape=shape, top=1, bottom=0)])
+    assert engine.forecast().trend == trend
 
 
 def test_five_records_show_a_run_that_ends_worse_than_it_began(tmp_path):
     diagnosis = of_a_state(tmp_path, [0.8, 1.5, 1.7, 1.4, 1.3], every=500)
-    assert (diagnosis.verdict.rule, diagnosis.outlook.trend) == ("getting-worse", "diverging")
+    assert (diagnosis.verdict.rule, diagnosis.forecast.trend) == ("getting-worse", "diverging")
     assert of_a_state(tmp_path, [1.7, 1.5, 1.4, 1.3, 1.3], every=500).verdict.state == "healthy"
 
 
@@ -107,11 +107,11 @@ def test_a_restart_of_the_schedule_is_not_getting_worse(tmp_path):
 @settings(max_examples=40)
 @given(st.integers(0, 1000), st.floats(0.01, 0.6), st.integers(20, 300))
 def test_noise_around_a_level_is_not_getting_worse(seed, spread, steps):
-    doctor = doctor_of([])
+    engine = engine_of([])
     for step, loss in enumerate(np.exp(noise(steps, spread, seed)), start=1):
-        doctor.take([STEPS.at(step, loss=loss, lr=1e-3, grad_norm=1.0)])
-        doctor.examine()
-    assert "getting-worse" not in doctor.findings
+        engine.take([STEPS.at(step, loss=loss, lr=1e-3, grad_norm=1.0)])
+        engine.examine()
+    assert "getting-worse" not in engine.findings
 
 
 def test_scalars_that_count_epochs_show_overfitting(tmp_path):
@@ -143,7 +143,7 @@ def test_every_evaluation_set_is_followed(sets, severity, tmp_path):
 
 def test_a_symptom_from_before_a_resume_stays_when_its_cause_is_found():
     earlier = Finding(Severity.WARNING, 1, "m", "e", "f", rule="getting-worse")
-    doctor = recall(recorded(earlier.frame()), 1)
-    doctor.take([AUDIT.at(2, check="gradient_not_cleared", found=1, among=1, detail="w")])
-    doctor.examine()
-    assert set(doctor.findings) == {"getting-worse", "gradients-not-cleared"}
+    engine = recall(recorded(earlier.frame()), 1)
+    engine.take([AUDIT.at(2, check="gradient_not_cleared", found=1, among=1, detail="w")])
+    engine.examine()
+    assert set(engine.findings) == {"getting-worse", "gradients-not-cleared"}

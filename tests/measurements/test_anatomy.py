@@ -111,4 +111,4 @@ def test_an_opaque_kernel_keeps_its_branch_and_has_no_heads(tmp_path):
     run = one_step(model, lambda: model(**tiny_batch()).loss, tmp_path)
     assert run.table("residuals")["branch"].tolist() == ["block", "attention", "mlp"] * 2
     assert run.table("heads").empty
-    assert "opaque" in reasons(run)["heads"]
+    assert "cannot be observed" in reasons(run)["heads"]

@@ -74,7 +74,7 @@ def test_the_first_step_has_no_direction_and_a_zero_weight_no_ratio(tmp_path):
     table = run.table("updates").set_index("parameter")
     assert table["direction_cosine"].isna().all()
     assert table["update_ratio"].isna().tolist() == [n.endswith("norm.bias") for n in table.index]
-    assert "weight of zero" in reasons(run)["updates.update_ratio"]
+    assert "weight that is zero" in reasons(run)["updates.update_ratio"]
 
 
 def test_signal_to_noise_from_accumulation(tmp_path):

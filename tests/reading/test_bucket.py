@@ -16,7 +16,7 @@ from benchmarks.diagnosis.faults.operations import first_start
 from benchmarks.diagnosis.workload import Workload
 from benchmarks.generated_run import SPIKE, GeneratedRun
 from benchmarks.stage import tensorboard
-from tb_plugin import library
+from tb_plugin import run_catalog
 from tests.support.bucket import s3_server
 from tests.support.drawing import cells, drawn
 from tests.support.processes import calling, wait_until
@@ -38,7 +38,7 @@ def server(tmp_path_factory):
 def bucket(server, tmp_path, monkeypatch):
     server.is_down = False
     monkeypatch.setattr(upload, "SECONDS_BETWEEN_UPLOADS", 0.05)
-    monkeypatch.setattr(library, "_LONGEST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(run_catalog, "_LONGEST_PAUSE_SECONDS", 0)
     (spool := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(spool))
     fsspec.filesystem("s3").mkdir(name := uuid.uuid4().hex)
@@ -87,7 +87,7 @@ def test_a_live_run_is_followed_through_an_outage(server, bucket, tmp_path):
     run = GeneratedRun(tmp_path / "run").train(300)
     put(run.folder, bucket)
     size = sum(path.stat().st_size for path in tmp_path.rglob("*tfevents*"))
-    runs = library.Library({bucket: ""})
+    runs = run_catalog.RunCatalog({bucket: ""})
     wait_until(lambda: last_steps(runs) == {".": 300})
     put(run.train(10).folder, bucket)
     server.is_down = True

@@ -14,7 +14,7 @@ import trl_lens
 from benchmarks.diagnosis.workload import Workload
 from benchmarks.generated_run import SPIKE, GeneratedRun
 from tests.support.drawing import cells, drawn, trace
-from trl_lens.diagnosis import doctor, saved_state
+from trl_lens.diagnosis import rule_engine, saved_state
 from trl_lens.diagnosis.review import review
 from trl_lens.runs import event_file, event_log, files, indexed_segment, series
 from trl_lens.runs.codec import Start
@@ -241,13 +241,14 @@ def test_a_spike_keeps_its_step_and_its_tensor(tmp_path, monkeypatch):
 
 @pytest.mark.in_full("report")
 def test_training_draws_its_report_without_reading_its_events(tmp_path, monkeypatch):
-    sinks = [open_sink() for _, open_sink in sink_openers(tmp_path / "run", Start("run", 1), print)]
+    openers = sink_openers(tmp_path / "run", Start("run", 1), print)
+    sinks = {name: open_sink() for name, open_sink in openers if name != "heartbeat"}
     draw, opened, read = np.random.default_rng(0), [], files.Location.read
     monkeypatch.setattr(files.Location, "read", lambda *a: opened.append(a[0].path) or read(*a))
     for step in range(1, 100):
-        sinks[0].write(list(frames_at(step, draw)))
-        sinks[0].publish(step)
-    sinks[1].publish(99)
+        sinks["events"].write(list(frames_at(step, draw)))
+        sinks["events"].publish(step)
+    sinks["report"].publish(99)
     assert (tmp_path / "run" / "report.html").exists()
     assert {Path(path).suffix for path in opened} == {".index1"}
 
@@ -267,9 +268,9 @@ def test_the_writers_memory_does_not_follow_the_run(tmp_path, monkeypatch):
 
 def test_a_diagnosis_goes_on_from_the_last_one(tmp_path, monkeypatch):
     monkeypatch.setattr(saved_state, "LEAST_STEPS", 100)
-    examined, examine = [], doctor.Doctor.examine
+    examined, examine = [], rule_engine.RuleEngine.examine
     monkeypatch.setattr(
-        doctor.Doctor, "examine", lambda *a, **k: examined.append(1) or examine(*a, **k)
+        rule_engine.RuleEngine, "examine", lambda *a, **k: examined.append(1) or examine(*a, **k)
     )
     run = GeneratedRun(tmp_path / "run", spike=(215, 3)).train(200)
     review(only_recording(tmp_path / "run"))

@@ -61,7 +61,7 @@ def test_diagnose_prints_what_the_command_does(tmp_path):
     diagnosis = trl_lens.read(tmp_path)["."].diagnose()
     assert (diagnosis.verdict.state, diagnosis.findings[0].rule) == ("critical", "non-finite")
     assert CliRunner().invoke(app, ["diagnose", str(tmp_path)]).output == f"Run .: {diagnosis}\n"
-    assert "Training is not finite." in diagnosis._repr_html_()
+    assert "Training has a NaN or inf." in diagnosis._repr_html_()
 
 
 def test_a_cell_shows_the_verdict_as_text(runs):

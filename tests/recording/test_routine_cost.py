@@ -95,7 +95,7 @@ def test_operations_are_batched_over_tensors_and_blocks(tmp_path):
         (0.005, 0.1, ""),
         (0.005, 0.2, "sample_every=20 "),
         (0.01, 1.5, "sample_every=200 "),
-        (0.03, 0.2, "No sample_every"),
+        (0.03, 0.2, "No value of sample_every"),
     ],
 )
 def test_the_value_of_sample_every_that_would_be_cheap_enough(each, sample, words):

@@ -85,7 +85,7 @@ def test_the_plane_explains_nearly_what_exact_pca_does(dtype, rate, tmp_path, pl
     assert run.table("fidelity")["variance_explained"][0] == pytest.approx(
         float(explained), abs=0.03
     )
-    assert "It needs room" in reasons(run)["curvature"]
+    assert "It needs more memory" in reasons(run)["curvature"]
 
 
 @pytest.mark.usefixtures("as_if_large")

@@ -4,8 +4,8 @@ import pytest
 from werkzeug.test import Client
 
 from benchmarks.generated_run import GeneratedRun
-from tb_plugin.library import Library
 from tb_plugin.plugin import LensPlugin
+from tb_plugin.run_catalog import RunCatalog
 from trl_lens.runs.lookup import read_recordings
 from trl_lens.steering.inbox import Inbox
 
@@ -24,12 +24,12 @@ def ask(tmp_path):
         GeneratedRun(tmp_path / name)
     inbox = Inbox(tmp_path / "live", read_recordings(tmp_path)["live"].starts[0])
     inbox.open()
-    library = Library({str(tmp_path): ""})
-    while library.index().loading:
+    catalog = RunCatalog({str(tmp_path): ""})
+    while catalog.index().loading:
         pass
 
     def ask_(allow_control=True, **changes):
-        route = LensPlugin(library, allow_control=allow_control).get_plugin_apps()["/control"]
+        route = LensPlugin(catalog, allow_control=allow_control).get_plugin_apps()["/control"]
         return Client(route).open(**GOOD | changes).status_code, list(map(str, inbox.take()))
 
     return ask_

@@ -10,7 +10,7 @@ ROUGHLY = {
         "trl_lens.probes.landscape.curvature._LEAST_PRODUCTS": 4,
         "trl_lens.probes.landscape.curvature._MOST_PRODUCTS_FOR_EDGE": 4,
     },
-    "audit": {"trl_lens.probes.audit._MOST_QUESTIONS": 0},
+    "audit": {"trl_lens.probes.audit._MOST_PERTURBATIONS": 0},
     # Each chart is still drawn once.
     "report": {"trl_lens.report.archive._BUDGET_FOR_VARIANTS": 0},
 }

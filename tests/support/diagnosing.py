@@ -3,8 +3,8 @@
 import numpy as np
 
 from tests.support.recording import failures, only_run
-from trl_lens.diagnosis.doctor import Doctor
 from trl_lens.diagnosis.review import review
+from trl_lens.diagnosis.rule_engine import RuleEngine
 from trl_lens.runs.lookup import read_recordings
 from trl_lens.schema.tables import SCHEDULE, SETTINGS, STEPS
 
@@ -22,15 +22,15 @@ def alarms(diagnosis):
     return [finding for finding in diagnosis.findings if finding.severity != "info"]
 
 
-def doctor_of(losses, rates=None, max_steps=None, plan=None):
-    doctor = Doctor()
-    doctor.take([SETTINGS.at(0, name="max_steps", value=max_steps)])
+def engine_of(losses, rates=None, max_steps=None, plan=None):
+    engine = RuleEngine()
+    engine.take([SETTINGS.at(0, name="max_steps", value=max_steps)])
     if plan is not None:
-        doctor.take([SCHEDULE.at(0, planned_step=range(1, len(plan) + 1), lr=plan)])
+        engine.take([SCHEDULE.at(0, planned_step=range(1, len(plan) + 1), lr=plan)])
     for step, loss in enumerate(losses, start=1):
         rate = 1e-3 if rates is None else rates[step - 1]
-        doctor.take([STEPS.at(step, loss=loss, lr=rate, grad_norm=1.0)])
-    return doctor
+        engine.take([STEPS.at(step, loss=loss, lr=rate, grad_norm=1.0)])
+    return engine
 
 
 def noise(count, size=0.02, seed=0):

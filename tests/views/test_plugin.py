@@ -7,16 +7,16 @@ import pytest
 from werkzeug.test import Client
 
 from benchmarks.generated_run import GeneratedRun
-from tb_plugin.library import Library, folders_in
 from tb_plugin.plugin import LensPlugin
+from tb_plugin.run_catalog import RunCatalog, folders_in
 from trl_lens.schema.frames import Frame
 
 
 def loaded(folders):
-    library = Library(folders)
-    while library.index().loading:
+    catalog = RunCatalog(folders)
+    while catalog.index().loading:
         pass
-    return library
+    return catalog
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from trl_lens.anatomy.calls import Arguments, Keywords, Observer, observe
 
 
 class Hooks:
-    """A set of hooks. The first error silences them, and waits in `error`."""
+    """A set of hooks. The first error disables them all, and is kept in `error`."""
 
     def __init__(self) -> None:
         self.error: Exception | None = None

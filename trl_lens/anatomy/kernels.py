@@ -1,4 +1,4 @@
-"""Flash and flex attention, seen where transformers hands them their queries and keys."""
+"""Observes flash and flex attention where transformers passes them their queries and keys."""
 
 import math
 import sys

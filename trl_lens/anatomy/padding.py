@@ -42,7 +42,7 @@ class Padding:
         self._open: dict[nn.Module, _Call] = {}
         self._remembered: dict[tuple[Block, int], list[_Call]] = {}
         self._last: tuple[object, list[_Call], Tensor | None] | None = None
-        """The last question and its answer. The calls are kept so that their ids stay theirs."""
+        """The last lookup and its result. The calls are kept so that their ids are not reused."""
 
     def attach(self, hooks: Hooks) -> None:
         hooks.around(self._positions, self._enter, self._leave)

@@ -1,4 +1,4 @@
-"""Tells apart the gradients of branches that read the same stream.
+"""Separates the gradients of branches that read the same stream.
 
 For `y = x + f(x) + g(x)`, the gradient at `x` is the sum of three. Giving each branch a copy of
 `x` would separate them, but would change the order of that sum, and with it the last bit of

@@ -10,7 +10,7 @@ from trl_lens.training.documents import Documents
 
 
 def alignment_of(ids: Integers, targets: Integers) -> list[Fact]:
-    """`targets` are by the position that predicts. Where neighbours are equal, nothing tells."""
+    """`targets` are indexed by the predicting position. Equal neighbouring tokens are skipped."""
     width = min(ids.shape[1] - 2, targets.shape[1])
     if len(ids) != len(targets) or ids.shape[1] - targets.shape[1] not in (0, 1) or width < 1:
         return []

@@ -1,4 +1,4 @@
-"""Sees what the cross-entropies of a loss of the user's own are given."""
+"""Records the inputs of the cross-entropy calls in a user's own loss."""
 
 from typing import Any
 

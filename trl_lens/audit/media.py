@@ -1,4 +1,4 @@
-"""Holds images and audio against what their processor gives."""
+"""Compares images and audio with the range that their processor produces."""
 
 import inspect
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Holds a batch's tokens and labels against the tokenizer and the trainer's settings."""
+"""Compares a batch's tokens and labels with the tokenizer and the trainer's settings."""
 
 from collections.abc import Iterator, Sequence
 
@@ -81,7 +81,7 @@ def supervision(documents: Documents, data: DataSetup, untrained: Sequence[int])
         padding = padding[:, : targets.shape[1]]
     else:
         padding = padding_in(targets, vocabulary)
-    # One a line is how an end token is taught where it is also the padding.
+    # One per sequence is allowed: it teaches the end token where that is also the padding token.
     extra = np.maximum((padding & counted).sum(axis=1) - 1, 0)
     yield Fact(Check.LABEL_ON_PADDING, extra.sum(), counted.sum())
     if data.masks_prompts:

@@ -1,1 +1,1 @@
-"""Surfaces from the checkpoints of runs that never had the lens."""
+"""Loss surfaces from the checkpoints of runs that were trained without the lens."""

@@ -1,4 +1,4 @@
-"""The path through the checkpoints of one run, or of several from one start."""
+"""The path through the checkpoints of one run, or of several from the same initial weights."""
 
 from collections.abc import Mapping
 from pathlib import Path as Folder
@@ -14,7 +14,7 @@ from trl_lens.probes.landscape.trajectory import Path
 from trl_lens.schema.frames import Floats
 from trl_lens.training.weights import Weights
 
-# Matrices from different random starts are at right angles, and training turns them only so far.
+# Matrices from different random initialisations are orthogonal, and training rotates them little.
 _LEAST_COSINE = 0.5
 # Runs are slower at their checkpoints than they were before them, but not by this much.
 _MOST_SLOWDOWN = 20
@@ -23,8 +23,8 @@ _MOST_SLOWDOWN = 20
 class DifferentStartsError(ValueError):
     def __init__(self, first: str, other: str, reason: str) -> None:
         super().__init__(
-            f"{first} and {other} did not start from the same weights, so a shared plane would "
-            f"mislead: {reason}. Draw each by itself."
+            f"{first} and {other} did not start from the same weights, so a shared plane would be "
+            f"misleading: {reason}. Draw each run separately."
         )
 
 
@@ -95,7 +95,9 @@ def _check_starts(path: Path, beginnings: dict[str, Tensor]) -> None:
             raise DifferentStartsError(first, other, reason)
         (here, reach), (there, other_reach) = (_beginning(path, name) for name in (first, other))
         if (apart := np.linalg.norm(here - there)) > _MOST_SLOWDOWN * (reach + other_reach):
-            reason = f"they begin {apart:.3g} apart, and travel only {reach + other_reach:.3g}"
+            reason = (
+                f"they begin {apart:.3g} apart, and move only {reach + other_reach:.3g} in training"
+            )
             raise DifferentStartsError(first, other, reason)
 
 

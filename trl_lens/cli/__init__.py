@@ -21,7 +21,7 @@ for command in (diagnose, rows, compare, demo, export, report, surface, control)
 
 @app.callback()
 def _describe() -> None:
-    """See inside a fine-tune."""
+    """Record and diagnose fine-tuning runs."""
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from trl_lens.schema.tables import STEPS
 Folder = Annotated[str, typer.Argument(help="A folder of runs, as for tensorboard --logdir.")]
 RunName = Annotated[
     str | None,
-    typer.Option("--run", help="Only the run with this name, or with a name that begins so."),
+    typer.Option("--run", help="Only the run with this name, or whose name starts with this text."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -29,7 +29,7 @@ def chosen_runs(path: str, name: str | None, *, with_plain: bool = False) -> dic
 
 
 def with_a_loss(runs: dict[str, Recording], path: str) -> dict[str, Recording]:
-    """Plain logs without a loss cannot be judged, and must not pass for healthy."""
+    """Plain logs without a loss cannot be diagnosed, and must not be reported as healthy."""
     if kept := {name: run for name, run in runs.items() if not run.is_plain or run.has(STEPS)}:
         return kept
     raise NoRunsError(

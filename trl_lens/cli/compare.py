@@ -8,7 +8,8 @@ from pydantic import TypeAdapter
 
 from trl_lens.cli.arguments import Json, chosen_runs, with_a_loss
 from trl_lens.diagnosis.comparison import Comparison, compare_runs
-from trl_lens.diagnosis.prose import printable
+from trl_lens.diagnosis.formatting import printable
+from trl_lens.runs.name_lists import first_few
 from trl_lens.runs.recording import Recording
 
 _MOST_LAYERS, _MOST_SETTINGS = 10, 8
@@ -30,7 +31,7 @@ def _only_run(path: str) -> Recording:
     if "." in runs or len(runs) == 1:
         return runs.get(".") or next(iter(runs.values()))
     raise ValueError(
-        f"{path} holds {len(runs)} runs, so give the folder of one: {', '.join(runs)}."
+        f"{path} contains {len(runs)} runs. Give the folder of one of them: {', '.join(runs)}."
     )
 
 
@@ -59,6 +60,4 @@ def _lines(found: Comparison) -> Iterator[str]:
         yield f"  {name}: {own} in A, {other} in B"
     for side, other_side in (("A", 1), ("B", 0)):
         if names := [n for n, values in found.settings.items() if values[other_side] is None]:
-            more = len(names) - _MOST_SETTINGS
-            listed = ", ".join(names[:_MOST_SETTINGS]) + f" and {more} more" * (more > 0)
-            yield f"Only {side} has: {listed}."
+            yield f"Only {side} has: {first_few(names, _MOST_SETTINGS)}."

@@ -16,7 +16,10 @@ def control(
     action: Annotated[
         Action,
         typer.Argument(
-            help="surface, sample-every, scale-lr, or stop, which saves a checkpoint first."
+            help=(
+                "One of surface (draw a loss surface now), sample-every, scale-lr, or stop (save "
+                "a checkpoint and stop)."
+            )
         ),
     ],
     value: Annotated[
@@ -24,7 +27,7 @@ def control(
     ] = None,
     run: RunName = None,
 ) -> None:
-    """Steer a run that was started with allow_control=True."""
+    """Send an order to a run that is training with allow_control=True."""
     try:
         order = Order(action=action, value=value)
     except ValidationError as error:
@@ -35,4 +38,7 @@ def control(
         raise ValueError(f"Several runs are training. Choose one with --run: {', '.join(live)}.")
     name = next(iter(live or runs))
     send(path, runs[name], order)
-    print(f"Sent '{order}' to the run {name!r}. It answers in its events table after a step.")
+    print(
+        f"Sent '{order}' to the run {name!r}. After its next step, it records the result in its "
+        "events table."
+    )

@@ -27,32 +27,41 @@ def demo(
     model: Annotated[
         str | None,
         typer.Option(
-            help="A causal language model: its name on the Hub, or a folder. With --data alone, "
-            "it is distilgpt2."
+            help=(
+                "A causal language model: its name on the Hub, or a folder. If you give only "
+                "--data, the model is distilgpt2."
+            )
         ),
     ] = None,
     data: Annotated[
         Path | None,
         typer.Option(
-            help="Up to 50,000 examples in one of TRL's formats. Pairs are trained by DPO. By "
-            "default, it learns to write out dates."
+            help=(
+                "A file of up to 50,000 examples in one of TRL's dataset formats. Preference "
+                "pairs are trained with DPO. By default, the model learns to write out dates."
+            )
         ),
     ] = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="By default 60, or 90 with --data or --model.")
+        int | None,
+        typer.Option(
+            min=1, help="The number of training steps. By default 60, or 90 with --data or --model."
+        ),
     ] = None,
-    logdir: Annotated[Path, typer.Option(help="Where runs are kept.")] = Path("runs"),
+    logdir: Annotated[Path, typer.Option(help="The folder to write the runs to.")] = Path("runs"),
     port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, help="TensorBoard's. By default, the first free from 6006."),
+        typer.Option(
+            min=0, max=65535, help="TensorBoard's port. By default, the first free port from 6006."
+        ),
     ] = None,
     exit_when_done: Annotated[
         bool, typer.Option("--exit", help="Stop TensorBoard when training ends.")
     ] = False,
 ) -> None:
-    """Fine-tune a small model on data with a mistake and on clean data, and serve TensorBoard.
+    """Fine-tune a small model on data with a mistake and on clean data, and start TensorBoard.
 
-    With --data or --model, it trains one run.
+    With --data or --model, it trains only one run.
     """
     examples = read_examples(data) if data else dates()
     fine_tune = require("trl_lens.trainers.demo", extra="train", by="trl-lens demo").fine_tune

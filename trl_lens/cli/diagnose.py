@@ -9,7 +9,7 @@ import typer
 from trl_lens.cli.arguments import Json, RunName, chosen_runs, with_a_loss
 from trl_lens.diagnosis.diagnosis import Diagnosis
 from trl_lens.diagnosis.finding import Severity
-from trl_lens.diagnosis.prose import printable
+from trl_lens.diagnosis.formatting import printable
 from trl_lens.diagnosis.review import review
 from trl_lens.runs.progress import progress_bar
 from trl_lens.runs.recording import Recording
@@ -21,7 +21,10 @@ def diagnose(
     fail_on: Annotated[
         Severity | None,
         typer.Option(
-            help="Exit with status 1 at a finding of at least this severity: info, warning or critical."
+            help=(
+                "Exit with status 1 if a finding has at least this severity: info, warning or "
+                "critical."
+            )
         ),
     ] = None,
     as_json: Json = False,
@@ -50,7 +53,7 @@ def _as_data(diagnosis: Diagnosis) -> dict[str, object]:
         "step": diagnosis.step,
         "findings": [asdict(f) | {"module": f.module or None} for f in diagnosis.findings],
         "not_checked": diagnosis.not_checked,
-        "forecast": asdict(diagnosis.outlook),
+        "forecast": asdict(diagnosis.forecast),
         "verdict": asdict(diagnosis.verdict),
     }
 

@@ -47,7 +47,7 @@ def json_records(path: Path) -> Iterator[tuple[Any, str]]:
                 line += text[start : error.pos].rstrip().count("\n")
                 raise ValueError(
                     f"{path}, line {line}, is not JSON ({error.msg}). The file needs one JSON "
-                    "object a line, or a name that ends in .csv, .tsv, .txt, .parquet or .arrow."
+                    "object per line, or a name that ends in .csv, .tsv, .txt, .parquet or .arrow."
                 ) from None
             count += 1
             yield record, f"{path}, item {count}" if is_array else f"{path}, line {line}"

@@ -10,9 +10,9 @@ import typer
 
 from trl_lens.cli.arguments import Folder, Json, RunName, chosen_runs
 from trl_lens.cli.data_file import records_in
-from trl_lens.diagnosis.prose import printable
+from trl_lens.diagnosis.formatting import printable
+from trl_lens.diagnosis.seen_rows import SeenRows
 from trl_lens.diagnosis.suspects import Suspect, spikes_in, suspects_among
-from trl_lens.diagnosis.uses import Uses
 from trl_lens.extras import require
 from trl_lens.runs.event_file import SUBFOLDER, TOKENIZER
 from trl_lens.runs.recording import Recording
@@ -28,14 +28,16 @@ def rows(
         Path | None, typer.Option(help="The file or the saved dataset that holds the rows' text.")
     ] = None,
     tokenizer: Annotated[
-        str | None, typer.Option(help="Its name or folder, if the run's own cannot be found.")
+        str | None,
+        typer.Option(help="The tokenizer's name or folder, if the run's own cannot be found."),
     ] = None,
     top: Annotated[
-        int | None, typer.Option(min=1, help="How many to list. By default 20, or 1,000 as JSON.")
+        int | None,
+        typer.Option(min=1, help="How many rows to list. By default 20, or 1,000 with --json."),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """List the training rows that are most worth reading, the worst first, each with its reason."""
+    """List the most suspicious training rows, the worst first, each with the reason."""
     runs = {name: each for name, each in chosen_runs(path, run).items() if each.has(ROWS)}
     if not runs:
         raise ValueError(
@@ -45,23 +47,26 @@ def rows(
     if len(runs) > 1:
         raise ValueError(f"{path} has several runs. Choose one with --run: {', '.join(runs)}.")
     (recording,) = runs.values()
-    uses, most = Uses(recording.frames(ROWS)), top or (_LISTED_AS_JSON if as_json else _LISTED)
-    suspects = suspects_among(uses, spikes_in(recording), most)
-    listed = [{k: v for k, v in asdict(suspect).items() if k != "use"} for suspect in suspects]
+    seen_rows = SeenRows(recording.frames(ROWS))
+    most = top or (_LISTED_AS_JSON if as_json else _LISTED)
+    suspects = suspects_among(seen_rows, spikes_in(recording), most)
+    listed = [
+        {k: v for k, v in asdict(suspect).items() if k != "occurrence"} for suspect in suspects
+    ]
     if data and suspects:
         sources = [tokenizer] if tokenizer else _tokenizers_of(recording, path)
-        for entry, more in zip(listed, _texts(suspects, uses, data, sources), strict=True):
+        for entry, more in zip(listed, _texts(suspects, seen_rows, data, sources), strict=True):
             entry |= more
     if as_json:
         print(json.dumps(listed, indent=2))
         return
-    examples = len(np.unique(uses.identities))
+    examples = len(np.unique(seen_rows.identities))
     print(
         f"Of {examples:,} rows, "
         + ("these are most worth reading:" if listed else "none stands out.")
     )
     for suspect, entry in zip(suspects, listed, strict=True):
-        print(_as_text(uses.name_of(suspect.use), entry))
+        print(_as_text(seen_rows.name_of(suspect.occurrence), entry))
 
 
 def _tokenizers_of(recording: Recording, path: str) -> list[str]:
@@ -75,13 +80,14 @@ def _tokenizers_of(recording: Recording, path: str) -> list[str]:
 
 
 def _texts(
-    suspects: list[Suspect], uses: Uses, data: Path, sources: list[str]
+    suspects: list[Suspect], seen_rows: SeenRows, data: Path, sources: list[str]
 ) -> list[dict[str, Any]]:
     finding = require("trl_lens.trainers.row_texts", extra="train", by="trl-lens rows --data")
-    sides = np.stack([uses["length"], uses["rejected_length"]], axis=1)
+    sides = np.stack([seen_rows["length"], seen_rows["rejected_length"]], axis=1)
     wanted = [
         finding.Wanted(
-            uses["fingerprint"][s.use], tuple(map(int, filter(np.isfinite, sides[s.use])))
+            seen_rows["fingerprint"][s.occurrence],
+            tuple(map(int, filter(np.isfinite, sides[s.occurrence]))),
         )
         for s in suspects
     ]
@@ -96,7 +102,7 @@ def _texts(
             texts.append({"text": text, "source": place})
         else:
             why = (
-                f"{len(matches)} records are alike up to the truncation"
+                f"{len(matches)} records are identical up to the truncation"
                 if matches
                 else "no record has its tokens"
             )

@@ -20,24 +20,41 @@ from trl_lens.schema.tables import EVENTS, FIDELITY
 def surface(
     paths: Annotated[
         list[Path],
-        typer.Argument(help="Folders with checkpoint-N folders under them. Runs share one plane."),
+        typer.Argument(
+            help="Folders that contain checkpoint-N folders. Several runs are drawn on one plane."
+        ),
     ],
     data: Annotated[
-        Path, typer.Option(help="Examples in one of TRL's formats, which also chooses the loss.")
+        Path,
+        typer.Option(
+            help=(
+                "A file of examples in one of TRL's dataset formats. The format decides which loss "
+                "is used."
+            )
+        ),
     ],
     output: Annotated[
         Path | None,
-        typer.Option(help="The run to write. By default, surface/ in the first folder."),
+        typer.Option(
+            help="The folder to write the result to. By default, surface/ in the first folder."
+        ),
     ] = None,
-    rows: Annotated[int, typer.Option(min=1, max=256, help="Examples in the batch.")] = 4,
+    rows: Annotated[
+        int, typer.Option(min=1, max=256, help="The number of examples in the batch.")
+    ] = 4,
     base: Annotated[
         str | None,
-        typer.Option(help="The model that training started from: step 0, and DPO's reference."),
+        typer.Option(
+            help=(
+                "The model that training started from. It is step 0 of the path, and DPO's "
+                "reference model."
+            )
+        ),
     ] = None,
     beta: Annotated[float, typer.Option(min=0, help="DPO's beta.")] = 0.1,
     as_json: Json = False,
 ) -> None:
-    """Draw the loss surface and the path of runs that were trained without the lens."""
+    """Draw the loss surface and the optimisation path from checkpoints, without a recording."""
     from trl_lens.runs import tabular
     from trl_lens.sinks import sink_openers
 

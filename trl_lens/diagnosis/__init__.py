@@ -1,1 +1,1 @@
-"""Judges a run's records, live or afterwards. Imports no torch."""
+"""Diagnoses a run from its records, live or afterwards. Imports no torch."""

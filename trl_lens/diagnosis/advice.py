@@ -1,20 +1,20 @@
-"""Remarks on the rate, the clipping and the warm-up. None of them is a fault."""
+"""Advice on the learning rate, gradient clipping and the warm-up. None of it is a finding."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 
 import numpy as np
 
-from trl_lens.diagnosis.course import course_of
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.kinds import has_pairs
-from trl_lens.diagnosis.rate_probes import first_loss, groups_that_differ, telling_readings
+from trl_lens.diagnosis.learning_curve import learning_curve_of
+from trl_lens.diagnosis.lr_probes import first_loss, groups_that_differ, informative_readings
 from trl_lens.diagnosis.rules.lr_too_high import LITTLE_GAIN
-from trl_lens.diagnosis.rules.lr_too_low import GENTLE
+from trl_lens.diagnosis.rules.lr_too_low import LOW_CURVATURE
+from trl_lens.diagnosis.run_types import has_pairs
 from trl_lens.schema.tables import OPTIMIZER, POLICY, STEPS
 
-KEEP_THE_RATE = "Keep the learning rate: nothing suggests that another would do better."
+KEEP_THE_LEARNING_RATE = "Keep the learning rate: nothing suggests that another would do better."
 
 _LEAST_SAMPLES = 3
 _HARD_CLIP = 0.1
@@ -22,28 +22,28 @@ _EARLY_RISE = 1.2
 
 
 def advice_for(history: History, findings: Mapping[str, Finding]) -> str:
-    remarks = []
-    for remark in (_on_the_rate, _on_clipping, _on_warm_up):
+    parts = []
+    for advise in (_on_the_rate, _on_clipping, _on_warm_up):
         with suppress(NotCheckedError):
-            remarks.append(remark(history, findings))
-    return " ".join(filter(None, remarks))
+            parts.append(advise(history, findings))
+    return " ".join(filter(None, parts))
 
 
 def _on_the_rate(history: History, findings: Mapping[str, Finding]) -> str:
     for rule in ("lr-too-high", "lr-too-low"):
         if rule in findings:
             return findings[rule].fix
-    # Under a fault, or for a policy, the probe does not speak of the learning rate. On pairs, a run
-    # that is a hundred times too slow can look like one that has learnt all there is.
+    # With a fault, or for a policy, the probe says nothing about the learning rate. In preference
+    # training, a learning rate that is 100 times too low can look like convergence.
     is_faulty = any(finding.severity != Severity.INFO for finding in findings.values())
     if is_faulty or history.has(POLICY) or has_pairs(history):
         return ""
-    start, probes = first_loss(history), telling_readings(history)
-    has_learnt = start - course_of(history).late.level > LITTLE_GAIN * abs(start)
-    is_brisk = max(abs(probe.curvature) for probe in probes) >= GENTLE * abs(start)
-    if not (has_learnt and (is_brisk or probes[-1].best < 1)):
+    start, probes = first_loss(history), informative_readings(history)
+    has_learnt = start - learning_curve_of(history).late.level > LITTLE_GAIN * abs(start)
+    is_fast_enough = max(abs(probe.curvature) for probe in probes) >= LOW_CURVATURE * abs(start)
+    if not (has_learnt and (is_fast_enough or probes[-1].best < 1)):
         return ""
-    return KEEP_THE_RATE + groups_that_differ(history)
+    return KEEP_THE_LEARNING_RATE + groups_that_differ(history)
 
 
 def _on_clipping(history: History, findings: Mapping[str, Finding]) -> str:
@@ -56,7 +56,7 @@ def _on_clipping(history: History, findings: Mapping[str, Finding]) -> str:
     if len(factors) >= _LEAST_SAMPLES and factors.max() < _HARD_CLIP:
         return (
             f"Every sampled step is clipped, to about {np.median(factors):.1%} of its norm, so "
-            "large and small gradients count alike. To clip only outliers, set "
+            "large and small gradients have the same effect. To clip only outliers, set "
             f"max_grad_norm={_rounded(2 * usual)}."
         )
     return ""
@@ -65,14 +65,17 @@ def _on_clipping(history: History, findings: Mapping[str, Finding]) -> str:
 def _on_warm_up(history: History, findings: Mapping[str, Finding]) -> str:
     steps, losses = history.series(STEPS, "loss", opening=True)
     _, rates = history.series(STEPS, "lr", opening=True)
-    starts_at_peak = steps[0] == 1 and rates[0] >= history.peak_rate
+    starts_at_peak = steps[0] == 1 and rates[0] >= history.peak_lr
     if history.has(POLICY) or not starts_at_peak or len(losses) < 4:
         return ""
-    # Two steps running, so that one hard batch does not count.
+    # Two steps in a row, so that one hard batch does not count.
     risen = np.minimum(losses[1:-1], losses[2:]).max()
     if not risen > _EARLY_RISE * losses[0] > 0:
         return ""
-    return f"The loss first rose from {losses[0]:.3g} to {risen:.3g}: try warmup_steps."
+    return (
+        f"The loss rose from {losses[0]:.3g} to {risen:.3g} in the first steps: try setting "
+        "warmup_steps."
+    )
 
 
 def _rounded(setting: float) -> str:

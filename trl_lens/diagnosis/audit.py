@@ -29,7 +29,7 @@ class Tally:
     detail: str = ""
 
     def holds(self, share: float, least: int = 1) -> bool:
-        """Whether at least so many, and at least this share, have the fault."""
+        """Whether at least `least` items, and at least this `share` of all, have the fault."""
         return self.found >= max(least, share * self.among)
 
     def __str__(self) -> str:

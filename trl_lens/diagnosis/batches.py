@@ -1,4 +1,4 @@
-"""Says which batch an incident had, and which rows."""
+"""Sentences that say which batch and which dataset rows caused an incident."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trl_lens.diagnosis.history import History
+from trl_lens.runs.name_lists import first_few
 
 _MOST_QUOTED, _MOST_NAMED = 200, 8
 _STANDS_OUT = 3
@@ -31,15 +32,16 @@ def which_batch(incident: Mapping[str, Any]) -> str:
 
 def which_rows(history: History, step: int) -> str:
     """A sentence to append on the rows of a recent step, or `""` if they are not known."""
-    uses = history.uses
-    if not (own := np.flatnonzero((uses.steps == step) & np.isfinite(uses["row"]))).size:
+    seen_rows = history.seen_rows
+    if not (own := np.flatnonzero((seen_rows.steps == step) & np.isfinite(seen_rows["row"]))).size:
         return ""
-    deviations = [uses.deviations(name)[own].clip(0) for name in ("loss", "rarity", "repetition")]
+    deviations = [
+        seen_rows.deviations(name)[own].clip(0) for name in ("loss", "rarity", "repetition")
+    ]
     scores = np.linalg.norm(deviations, axis=0)
     order = np.argsort(-scores, kind="stable")
     if (odd := order[scores[order] > _STANDS_OUT]).size:
-        what, named = "The step's unusual rows of the dataset", odd
+        what, named = "Unusual dataset rows in this step", odd
     else:
-        what, named = "The step's rows of the dataset, none of them unusual", order
-    more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
-    return f" {what}: {', '.join(map(uses.name_of, own[named[:_MOST_NAMED]]))}{more}."
+        what, named = "Dataset rows in this step, none of them unusual", order
+    return f" {what}: {first_few([seen_rows.name_of(index) for index in own[named]], _MOST_NAMED)}."

@@ -1,4 +1,4 @@
-"""How a figure has changed from the beginning of a run to its latest steps."""
+"""How a metric has changed from the beginning of a run to its latest steps."""
 
 import math
 from dataclasses import dataclass

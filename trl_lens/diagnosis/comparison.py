@@ -12,7 +12,7 @@ from trl_lens.schema.frames import Floats, is_missing
 from trl_lens.schema.table import Table
 
 Trace = dict[int, float]
-"""A figure by step."""
+"""A metric by step."""
 
 INCIDENTAL_SETTINGS = frozenset({"output_dir", "run_name", "logging_dir", "lens.save_path"})
 """They differ between any two runs, and change nothing."""

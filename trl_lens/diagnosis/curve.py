@@ -1,4 +1,4 @@
-"""One figure over a whole run, in a bounded number of bins."""
+"""One metric over a whole run, in a bounded number of bins."""
 
 import math
 from dataclasses import dataclass
@@ -15,15 +15,15 @@ class Points:
     """The means of bins that each hold as many records."""
 
     steps: Floats
-    travel: Floats
-    """The sum of the learning rates so far: the clock by which a loss falls."""
+    summed_lr: Floats
+    """The sum of the learning rates so far, which predicts the loss better than the step."""
     values: Floats
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __getitem__(self, kept: slice) -> "Points":
-        return Points(self.steps[kept], self.travel[kept], self.values[kept])
+        return Points(self.steps[kept], self.summed_lr[kept], self.values[kept])
 
 
 class Curve:
@@ -34,14 +34,14 @@ class Curve:
         self._records = 0
         self._records_in_a_bin = 1
 
-    def add(self, step: int, travel: float, value: float) -> None:
+    def add(self, step: int, summed_lr: float, value: float) -> None:
         if not math.isfinite(value):
             return
         if self._records == MOST_BINS * self._records_in_a_bin:
             joined = self._sums[0::2] + self._sums[1::2]
             self._sums = np.concatenate([joined, np.zeros_like(joined)])
             self._records_in_a_bin *= 2
-        self._sums[self._records // self._records_in_a_bin] += step, travel, value
+        self._sums[self._records // self._records_in_a_bin] += step, summed_lr, value
         self._records += 1
 
     def points(self) -> Points:

@@ -25,7 +25,7 @@ class DataChange(NamedTuple):
 
 
 def recent_change(history: History) -> DataChange | None:
-    """One at which the tokens became rarer, and since which the loss has been at another level."""
+    """The step at which the tokens became rarer and the loss moved to a new level, if any."""
     if not history.has(NOVELTY):
         return None
     novelty = history.recent(NOVELTY, _STEPS_BEFORE + _MOST_STEPS_AFTER)

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from trl_lens.diagnosis.finding import Finding, Severity
-from trl_lens.diagnosis.outlook import Outlook
-from trl_lens.diagnosis.prose import paragraph, printable
+from trl_lens.diagnosis.forecast import Forecast
+from trl_lens.diagnosis.formatting import paragraph, printable
 from trl_lens.diagnosis.verdict import TREND_WORDS, Verdict, verdict_of
 
 
@@ -16,14 +16,14 @@ class Diagnosis:
     findings: list[Finding]
     """The most important first."""
     not_checked: dict[str, str]
-    """Why, by rule."""
+    """The reason, by rule."""
     inapplicable: frozenset[str]
     """Those of `not_checked` that could not have found anything in this kind of run."""
-    outlook: Outlook
+    forecast: Forecast
 
     @property
     def verdict(self) -> Verdict:
-        return verdict_of(self.findings, self.outlook.metric, self.outlook.trend)
+        return verdict_of(self.findings, self.forecast.metric, self.forecast.trend)
 
     def reaches(self, severity: Severity) -> bool:
         return any(finding.severity.rank >= severity.rank for finding in self.findings)
@@ -38,7 +38,7 @@ class Diagnosis:
         parts = [
             "\n  ".join(self.verdict_lines()),
             *(paragraph(f, is_verdict=f.rule == self.verdict.rule) for f in self.findings),
-            "\n".join(self.outlook_lines()),
+            "\n".join(self.forecast_lines()),
             "\n".join(self.not_checked_lines(verbose=verbose)),
         ]
         return "\n\n".join(filter(None, parts))
@@ -48,19 +48,19 @@ class Diagnosis:
         lines = [f"{verdict.state.capitalize()} after {self.step:,} steps. {verdict.message}"]
         return list(map(printable, lines + [f"Try: {verdict.fix}"] * bool(verdict.fix)))
 
-    def outlook_lines(self, *, with_reason: bool = True) -> list[str]:
-        """Without a problem, the verdict has said the trend."""
-        outlook, lines = self.outlook, []
-        if outlook.trend and self.verdict.rule:
-            lines.append(f"The {outlook.metric} {TREND_WORDS[outlook.trend]}.")
-        if outlook.value is not None:
+    def forecast_lines(self, *, with_reason: bool = True) -> list[str]:
+        """The trend is left out if the verdict already gives it."""
+        forecast, lines = self.forecast, []
+        if forecast.trend and self.verdict.rule:
+            lines.append(f"The {forecast.metric} {TREND_WORDS[forecast.trend]}.")
+        if forecast.value is not None:
             lines.append(
-                f"Forecast: a {outlook.metric} of {outlook.value:.4g} at step {outlook.final_step} "
-                f"(80%: {outlook.low:.4g} to {outlook.high:.4g})."
+                f"Forecast: a {forecast.metric} of {forecast.value:.4g} at step "
+                f"{forecast.final_step} (80% interval: {forecast.low:.4g} to {forecast.high:.4g})."
             )
         elif with_reason:
-            lines.append(f"No forecast. {outlook.abstained}")
-        advice = outlook.advice.removeprefix(self.verdict.fix).strip()
+            lines.append(f"No forecast. {forecast.abstained}")
+        advice = forecast.advice.removeprefix(self.verdict.fix).strip()
         return lines + [printable(f"Advice: {advice}")] * bool(advice)
 
     def not_checked_lines(self, *, verbose: bool) -> list[str]:
@@ -70,7 +70,7 @@ class Diagnosis:
                 by_reason[reason].append(rule)
         if by_reason and not verbose:
             count = sum(map(len, by_reason.values()))
-            return [f"{count} rules lacked data. trl-lens diagnose --verbose says which and why."]
+            return [f"{count} rules lacked data. Run trl-lens diagnose --verbose to see why."]
         return [
             printable(f"Not checked: {', '.join(rules)}. {why}") for why, rules in by_reason.items()
         ]

@@ -1,10 +1,10 @@
-"""The course of the loss on one evaluation set."""
+"""The history of the loss on one evaluation set."""
 
 from collections import deque
 from typing import NamedTuple
 
 LAST = 2
-"""So many evaluations in a row have to agree, so that one cannot decide anything."""
+"""This many evaluations in a row have to agree, so that a single one decides nothing."""
 
 # The last evaluations must be this far above the best.
 _RISE = 0.05

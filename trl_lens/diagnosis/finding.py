@@ -1,4 +1,4 @@
-"""What a rule says."""
+"""What a rule reports."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -13,7 +13,7 @@ class Severity(StrEnum):
     INFO = "info"
     WARNING = "warning"
     CRITICAL = "critical"
-    """The run has failed, or learns nothing: going on wastes the machine."""
+    """The run has failed or learns nothing, so continuing wastes compute."""
 
     @property
     def rank(self) -> int:
@@ -39,7 +39,7 @@ class Finding:
     module: str = ""
     head: int | None = None
     rule: str = ""
-    """Filled in by the doctor, which knows the rule's name."""
+    """Filled in by the rule engine, which knows the rule's name."""
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> Self:

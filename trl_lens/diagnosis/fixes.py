@@ -1,6 +1,6 @@
 """Sentences of a fix that belong only to some set-ups. Each is `""`, or ends in a space."""
 
-from trl_lens.diagnosis import kinds
+from trl_lens.diagnosis import run_types
 from trl_lens.diagnosis.history import History
 
 
@@ -9,7 +9,7 @@ def leave_fp16(history: History) -> str:
         return "If the run uses fp16, try bf16. "
     if history.settings.get("fp16") == "True":
         return "Use bf16=True in place of fp16=True. "
-    return "Load the model in bfloat16 in place of float16. " if kinds.is_fp16(history) else ""
+    return "Load the model in bfloat16 in place of float16. " if run_types.is_fp16(history) else ""
 
 
 def adapter_scale(history: History) -> str:

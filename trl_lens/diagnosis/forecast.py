@@ -1,105 +1,135 @@
-"""Where a curve will end, by the clock of the summed learning rate."""
+"""The run's trend, its predicted final value, and advice."""
 
-from dataclasses import astuple, dataclass
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from trl_lens.diagnosis.course import LEAST_POINTS, Course
-from trl_lens.diagnosis.curve import Points
-from trl_lens.diagnosis.finding import NotCheckedError
+from trl_lens.diagnosis.advice import advice_for
+from trl_lens.diagnosis.extrapolation import estimate_of
+from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.schema.frames import Floats
-from trl_lens.schema.tables import SCHEDULE, STEPS
+from trl_lens.diagnosis.learning_curve import (
+    LEAST_POINTS,
+    LearningCurve,
+    learning_curve_of,
+    line_through,
+    metric_of,
+)
+from trl_lens.diagnosis.memorising import drop_at_an_epoch
+from trl_lens.schema.frames import Frame
+from trl_lens.schema.tables import CURVATURE, FORECAST, STEPS
 
-# A curve says little about where it will be after more than this many times its length.
-_FURTHEST = 10
-# The first steps follow other laws: the warm-up, and the fall to the tokens' frequencies.
-_SHARE_LEFT_OUT = 0.15
-# Each family is a + b * shape(x), with x = 1 now. From quick to level off, to never.
-_DECAY_RATES = np.geomspace(0.5, 12, 10)
-_POWERS = np.linspace(-1.5, 0.8, 10)
-# These were set on the benchmark's tuning runs. As the rate decays, the noise that it keeps up dies
-# down, which gains this share of the loss beyond the curve.
-_GAIN_FROM_COOLING = 0.02
-# A floor shows only once it is near, so a change is damped toward this share of the level.
-_MOST_CHANGE = 0.6
-# The parts of the interval's half-width, for 80% of those runs to be covered.
-_PER_CHANGE, _PER_SPREAD, _PER_NOISE, _PER_LEVEL = 0.45, 1.0, 4.0, 0.03
+# Swings of this share of the level, which neighbouring steps share or mirror, are not batch noise.
+_SWING, _AUTOCORRELATION = 0.1, 0.6
+# These do not affect learning. With any other fault, a flat curve does not mean convergence.
+_HARMLESS = ("memory-growth", "throughput-drop", "stalled")
+_RECENT = 10
+_NEARLY_ALL = 0.95
+_CONVERGED_GAIN, _DIVERGED_GAIN = 0.05, -0.25
 
 
 @dataclass(frozen=True)
-class Estimate:
-    value: float
-    low: float
-    high: float
+class Forecast:
+    metric: str
+    trend: str | None = None
+    """`improving`, `converged`, `plateau`, `oscillating` or `diverging`."""
+    final_step: int | None = None
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+    advice: str = ""
+    abstained: str = ""
+    """Why there is no `value`."""
+
+    def frame(self, step: int) -> Frame:
+        return FORECAST.at(step, **{c: v for c, v in asdict(self).items() if c in FORECAST.columns})
 
 
-def forecast_of(history: History, course: Course) -> Estimate:
-    """At the last step, if no row is seen again. The interval is one of 80%."""
-    if not (final_step := int(history.number("max_steps") or 0)) > 0:
-        raise NotCheckedError("The run's last step is not known.")
-    if history.step >= final_step:
-        raise NotCheckedError("The run has reached its last step.")
-    if len(course.points) < LEAST_POINTS:
-        raise NotCheckedError(f"It needs {LEAST_POINTS} records of the {course.metric}.")
-    rates = _rates_ahead(history, final_step)
-    final_travel = history.travel + rates.mean() * (final_step - history.step)
-    if not 0 < final_travel <= _FURTHEST * history.travel:
-        raise NotCheckedError("It is too early: under a tenth of the summed rate has been spent.")
-    cooling = 1 - rates[-1] / rates.max() if rates.max() else 0.0
-    estimate = extrapolate(course.points, final_travel, cooling)
-    low, value, high = sorted(course.sign * figure for figure in astuple(estimate))
-    if not np.isfinite([low, high]).all():
-        raise NotCheckedError("No curve fits.")
-    return Estimate(value, low, high)
-
-
-def extrapolate(points: Points, final_travel: float, cooling: float) -> Estimate:
-    """The mean of an exponential and a power law, each averaged over its shapes by how they fit.
-
-    `cooling` is the share of the present rate that the schedule will have taken away by the end.
-    """
-    kept = points[int(_SHARE_LEFT_OUT * len(points)) :]
-    # In logarithms, a loss cannot be carried below zero.
-    is_positive = kept.values.min() > 0
-    values = np.log(kept.values) if is_positive else kept.values
-    x = np.append(kept.travel, final_travel) / kept.travel[-1] + 1e-3
-    families = (np.exp(-np.outer(_DECAY_RATES, x)), x ** _POWERS[:, None])
-    fits = [_fitted(shapes, values) for shapes in families]
-    now, end = np.mean([weights @ curves[:, -2:] for weights, curves in fits], axis=0)
-    spread = np.sqrt(np.mean([weights @ (curves[:, -1] - end) ** 2 for weights, curves in fits]))
-    weights, curves = fits[0]
-    noise = np.std(values - weights @ curves[:, :-1]) * np.sqrt(8 / len(kept))
-    level = 1 if is_positive else abs(end)
-    parts = (
-        _PER_CHANGE * (end - now),
-        _PER_SPREAD * spread,
-        _PER_NOISE * noise,
-        _PER_LEVEL * level,
+def forecast_of(history: History, findings: Mapping[str, Finding]) -> Forecast:
+    planned = history.number("max_steps")
+    forecast = Forecast(
+        metric_of(history),
+        final_step=int(planned) if planned and planned > 0 else None,
+        advice=advice_for(history, findings),
     )
-    most = _MOST_CHANGE * level + 1e-30
-    end = now + most * np.tanh((end - now) / most) - _GAIN_FROM_COOLING * cooling * level
-    figures = end + np.linalg.norm(parts) * np.array([0, -1, 1])
-    return Estimate(*(np.exp(figures) if is_positive else figures).tolist())
+    try:
+        if "non-finite" in findings and not np.isfinite(
+            history.series(STEPS, "grad_norm").values[-1]
+        ):
+            return replace(forecast, trend="diverging", abstained="The run has a NaN or inf.")
+        curve = learning_curve_of(history)
+        trend = _trend(curve, lr_too_low="lr-too-low" in findings and "plateau" not in findings)
+        if trend != "improving" and "getting-worse" in findings:
+            trend = "diverging"
+        if trend in ("improving", "converged") and (
+            doubt := _why_misleading(history, findings, trend)
+        ):
+            return replace(forecast, trend="plateau", abstained=doubt)
+        if trend == "converged" and not _has_converged(history, findings, curve):
+            trend = "plateau"
+        forecast = replace(forecast, trend=trend)
+        return _with_forecast(forecast, curve, history)
+    except NotCheckedError as reason:
+        return replace(forecast, abstained=str(reason))
 
 
-def _fitted(shapes: Floats, values: Floats) -> tuple[Floats, Floats]:
-    """Each shape's weight and its least-squares curve. A shape's last point is the run's end."""
-    centred = shapes - shapes[:, :-1].mean(axis=1, keepdims=True)
-    known = centred[:, :-1]
-    curves = values.mean() + centred * (known @ values / (known**2).sum(axis=1))[:, None]
-    errors = ((curves[:, :-1] - values) ** 2).sum(axis=1) + 1e-30
-    # Neighbouring losses err alike, so they count as fewer than they are.
-    weights = (errors / errors.min()) ** (-min(len(values), 40) / 4)
-    return weights / weights.sum(), curves
+def _trend(curve: LearningCurve, *, lr_too_low: bool) -> str:
+    late = curve.late
+    if curve.sign > 0 and curve.gain < _DIVERGED_GAIN and late.level - curve.start > late.scatter:
+        return "diverging"
+    if not late.is_flat and late.change < 0:
+        return "improving"
+    if (
+        late.scatter > _SWING * max(abs(late.level), abs(curve.start))
+        and abs(late.autocorrelation) > _AUTOCORRELATION
+    ):
+        return "oscillating"
+    whole = line_through(curve.points.values)
+    if not late.is_flat or (whole.change > 0 and not whole.is_flat):
+        return "diverging"
+    # A slow fall is lost in the noise of half a run.
+    if lr_too_low or (curve.gain < _CONVERGED_GAIN and not whole.is_flat):
+        return "improving"
+    return "converged" if curve.gain > _CONVERGED_GAIN else "plateau"
 
 
-def _rates_ahead(history: History, final_step: int) -> Floats:
-    """At even distances, from the next step to the last."""
-    steps = np.linspace(history.step + 1, final_step, 512)
-    if history.has(SCHEDULE):
-        plan = history.recent(SCHEDULE, 1)
-        return np.asarray(np.interp(steps, plan.column("planned_step")[0], plan.column("lr")[0]))
-    # A rate that has begun to fall is taken to end at 0, as the usual schedules do.
-    rate = float(history.series(STEPS, "lr").values[-1])
-    return np.linspace(rate, 0 if rate < history.peak_rate else rate, len(steps))
+def _why_misleading(history: History, findings: Mapping[str, Finding], trend: str) -> str:
+    """Why the curve does not mean that the model has learnt, if it does not."""
+    if drop := drop_at_an_epoch(history):
+        return f"{drop} The model is memorising the data."
+    if "reward-hacking" in findings:
+        return "The reward is being exploited, so it does not measure the task."
+    with suppress(NotCheckedError):
+        if trend == "converged" and np.median(history.equal_reward_shares[1][-_RECENT:]) == 1:
+            return "The rewards within each group are equal, so the policy gets no signal."
+    return ""
+
+
+def _has_converged(history: History, findings: Mapping[str, Finding], curve: LearningCurve) -> bool:
+    """Whether a curve that has fallen and levelled off has done so for lack of anything to gain."""
+    shapes = [probe["shape"] for probe in history.rows(CURVATURE)]
+    faults = {rule for rule, finding in findings.items() if finding.severity != Severity.INFO}
+    return (
+        len(curve.points) >= LEAST_POINTS
+        and not {"slope", "saddle"}.intersection(shapes[-1:])
+        and faults.issubset(_HARMLESS)
+        and "lr-too-high" not in findings
+    )
+
+
+def _with_forecast(forecast: Forecast, curve: LearningCurve, history: History) -> Forecast:
+    estimate = estimate_of(history, curve)
+    if forecast.trend == "diverging":
+        raise NotCheckedError("The run is diverging, so its curve cannot be extrapolated.")
+    if curve.sign > 0 and _has_an_epoch_ahead(history, forecast.final_step or 0):
+        raise NotCheckedError("The loss may drop by an unknown amount when rows are seen again.")
+    return replace(forecast, **asdict(estimate))
+
+
+def _has_an_epoch_ahead(history: History, final_step: int) -> bool:
+    if not (length := history.steps_per_epoch):
+        return (history.number("num_train_epochs") or 1) > 1
+    return math.ceil(history.step / length) * length < _NEARLY_ALL * final_step

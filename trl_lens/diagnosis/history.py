@@ -14,7 +14,7 @@ from trl_lens.diagnosis.evaluations import Evaluation, Evaluations
 from trl_lens.diagnosis.finding import NotApplicableError, NotCheckedError
 from trl_lens.diagnosis.layout import LAYERS, Layout
 from trl_lens.diagnosis.recent_rows import RecentRows
-from trl_lens.diagnosis.uses import Uses
+from trl_lens.diagnosis.seen_rows import SeenRows
 from trl_lens.diagnosis.window import LENGTH, Window
 from trl_lens.schema import tables
 from trl_lens.schema.audit import Check
@@ -50,17 +50,17 @@ class Series(NamedTuple):
 
 
 class History:
-    """Its size does not depend on the length of the run. What is absent is `NotCheckedError`."""
+    """Its size does not grow with the run. Asking for missing data raises `NotCheckedError`."""
 
     def __init__(self) -> None:
         self.step = 0
         self.settings: dict[str, str] = {}
         self.curves: dict[str, Curve] = defaultdict(Curve)
-        """The whole run's course, by column."""
-        self.travel = 0.0
+        """The curves over the whole run, by column."""
+        self.summed_lr = 0.0
         """The sum of the learning rates so far."""
-        self.peak_rate = 0.0
-        self.steps_an_epoch: float | None = None
+        self.peak_lr = 0.0
+        self.steps_per_epoch: float | None = None
         self.evaluations: dict[str, Evaluations] = {}
         """By the metric's name, one for each evaluation set."""
         self.killed_because = ""
@@ -107,9 +107,9 @@ class History:
             for function, mean in zip(
                 frame.labels["reward"], frame.column("mean")[index], strict=True
             ):
-                self.curves[f"reward of {function}"].add(step, self.travel, float(mean))
+                self.curves[f"reward of {function}"].add(step, self.summed_lr, float(mean))
         for column in _CURVES.get(name, ()):
-            self.curves[column].add(step, self.travel, float(frame.column(column)[index, 0]))
+            self.curves[column].add(step, self.summed_lr, float(frame.column(column)[index, 0]))
 
     def has(self, table: Table, column: str | None = None) -> bool:
         if column is None or table.name not in self._windows:
@@ -125,7 +125,7 @@ class History:
         return self._window(table).opening()
 
     def series(self, table: Table, column: str, *, opening: bool = False) -> Series:
-        """The values of a table that has one row a step, where they were measured."""
+        """The values of a table that has one row per step, where they were measured."""
         frame = self.opening(table) if opening else self.recent(table)
         values = frame.column(column)[:, 0]
         measured = ~is_missing(values)
@@ -138,26 +138,26 @@ class History:
         return self._rows[table.name]
 
     def audited(self, *checks: Check) -> dict[Check, audit.Tally]:
-        """One that was not made has found nothing among nothing."""
+        """A check that was not made has an empty tally."""
         if self._tallies.keys().isdisjoint(checks):
             error = NotApplicableError if self._tallies else NotCheckedError
-            raise error("The audit had no batch or weights that this applies to.")
+            raise error("The set-up checks saw no batch or weights that this rule applies to.")
         return {check: self._tallies.get(check, audit.Tally()) for check in checks}
 
     @property
-    def uses(self) -> Uses:
+    def seen_rows(self) -> SeenRows:
         """The last few thousand of the `rows` table."""
-        return self._recent_rows.uses
+        return self._recent_rows.seen_rows
 
     @property
-    def tied_shares(self) -> Series:
-        """TRL's own figure misses tied groups when rewards are scaled over the whole batch."""
+    def equal_reward_shares(self) -> Series:
+        """Groups with equal rewards. TRL's metric misses them if rewards are scaled by batch."""
         is_own = self.has(tables.GENERATIONS)
         return self.series(tables.GENERATIONS if is_own else tables.POLICY, "tied_share")
 
     @property
     def distinct_lengths(self) -> int:
-        return len(np.unique(self.uses["length"]))
+        return len(np.unique(self.seen_rows["length"]))
 
     @property
     def layout(self) -> Layout:
@@ -172,12 +172,12 @@ class History:
             return None
 
     @property
-    def rate_setting(self) -> str:
+    def lr_setting(self) -> str:
         """What the user calls the learning rate."""
         return "lr" if "lr" in self.settings else "learning_rate"
 
     @property
-    def has_gone_on_from_a_checkpoint(self) -> bool:
+    def starts_after_a_resume(self) -> bool:
         """Whether the run's beginning is unknown here."""
         if not self.has(tables.RESUMES) or not self.has(tables.STEPS):
             return False
@@ -191,17 +191,17 @@ class History:
     def _add_rate(self, step: int, rate: float) -> None:
         if math.isfinite(rate):
             # A plain log has a record only every few steps.
-            self.travel += rate * (step - self.step if self.step else 1)
-            self.peak_rate = max(self.peak_rate, rate)
+            self.summed_lr += rate * (step - self.step if self.step else 1)
+            self.peak_lr = max(self.peak_lr, rate)
         self.step = step
 
     def _add_metrics(self, frame: Frame, index: int) -> None:
         step = int(frame.steps[index])
         for name, value in zip(frame.labels["name"], frame.column("value")[index], strict=True):
             if name == EVALUATED_REWARD:
-                self.curves[name].add(step, self.travel, float(value))
+                self.curves[name].add(step, self.summed_lr, float(value))
             elif name == "train/epoch" and value > 0:
-                self.steps_an_epoch = step / float(value)
+                self.steps_per_epoch = step / float(value)
             elif _is_evaluation_loss(name) and math.isfinite(value):
                 self._add_evaluation(name, Evaluation(step, float(value)))
 

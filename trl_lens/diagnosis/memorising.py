@@ -25,9 +25,9 @@ class Drop(NamedTuple):
 
 def drop_at_an_epoch(history: History) -> Drop | None:
     """The first that is larger than both the noise and the fall within the epoch before."""
-    if not (history.steps_an_epoch and history.has(PREFERENCES)):
+    if not (history.steps_per_epoch and history.has(PREFERENCES)):
         return None
-    points, epoch = history.curves["loss"].points(), history.steps_an_epoch
+    points, epoch = history.curves["loss"].points(), history.steps_per_epoch
     if (
         len(points) < 2 * _LEAST_POINTS
         or (per_epoch := len(points) * epoch / history.step) < _LEAST_POINTS

@@ -5,14 +5,14 @@ from collections import Counter, deque
 
 import numpy as np
 
-from trl_lens.diagnosis.uses import Uses
+from trl_lens.diagnosis.seen_rows import SeenRows
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.table import Kind, Table
 
 NOVELTY = Table("novelty of the data", rarity=Kind.NUMBER, rows=Kind.COUNT, in_order=Kind.FLAG)
 """Derived from `rows` for the rules, and never stored. The rarity is the median of a step's."""
 
-_KEPT_USES = 4096
+_KEPT_ROWS = 4096
 
 
 class RecentRows:
@@ -26,7 +26,7 @@ class RecentRows:
         """Takes one step's `rows`, and returns its `NOVELTY`."""
         self._frames.append(frame)
         self._count += frame.rows
-        while self._count - self._frames[0].rows >= _KEPT_USES:
+        while self._count - self._frames[0].rows >= _KEPT_ROWS:
             self._count -= self._frames.popleft().rows
         rarity = frame.values.get("rarity", np.zeros((1, frame.rows)))[0]
         if "label" in frame.values:
@@ -43,5 +43,5 @@ class RecentRows:
         return NOVELTY.at(int(frame.steps[0]), rarity=middle, rows=frame.rows, in_order=in_order)
 
     @property
-    def uses(self) -> Uses:
-        return Uses(self._frames)
+    def seen_rows(self) -> SeenRows:
+        return SeenRows(self._frames)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trl_lens.diagnosis.doctor import Doctor
+from trl_lens.diagnosis.rule_engine import RuleEngine
 from trl_lens.runs.codec import Start
 from trl_lens.runs.files import cached, keep
 
@@ -20,18 +20,18 @@ LEAST_STEPS = 5000
 """A shorter run is judged anew within seconds."""
 
 
-def save(doctor: Doctor, starts: Sequence[Start], step: int) -> None:
-    """`doctor` has seen all the records up to `step`, and none after it."""
+def save(engine: RuleEngine, starts: Sequence[Start], step: int) -> None:
+    """`engine` has seen all the records up to `step`, and none after it."""
     if step >= LEAST_STEPS:
-        keep(_path(starts), pickle.dumps((doctor, step)))
+        keep(_path(starts), pickle.dumps((engine, step)))
 
 
-def load(starts: Sequence[Start]) -> tuple[Doctor, int | None]:
+def load(starts: Sequence[Start]) -> tuple[RuleEngine, int | None]:
     """With the last step that it has seen, if there is one."""
     with suppress(OSError, EOFError, pickle.UnpicklingError):
-        doctor, step = pickle.loads(_path(starts).read_bytes())
-        return doctor, step
-    return Doctor(), None
+        engine, step = pickle.loads(_path(starts).read_bytes())
+        return engine, step
+    return RuleEngine(), None
 
 
 def _path(starts: Sequence[Start]) -> Path:

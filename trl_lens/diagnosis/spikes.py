@@ -6,8 +6,8 @@ from statistics import median
 # The steps that a norm is compared with, and the fewest that will do.
 PAST_STEPS = 40
 _LEAST_PAST_STEPS = 8
-# Both must hold: far above the usual norm, and well above the large ones. The second keeps runs
-# quiet whose norms are always ragged, as with small batches, preferences and rewards.
+# Both must hold: far above the usual norm, and well above the large ones. The second prevents false
+# alarms where norms are always noisy, as with small batches, preferences and rewards.
 _TIMES_USUAL = 6.0
 _TIMES_LARGE = 3.0
 

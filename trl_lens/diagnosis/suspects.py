@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trl_lens.diagnosis.reasons import NOTABLE, reasons_of
-from trl_lens.diagnosis.uses import Examples, Uses
+from trl_lens.diagnosis.seen_rows import Examples, SeenRows
 from trl_lens.runs.recording import Recording
 from trl_lens.schema.tables import INCIDENTS
 
@@ -21,8 +21,8 @@ class Suspect:
     loss: float | None
     tokens: int
     steps: list[int]
-    use: int
-    """The index of its first use."""
+    occurrence: int
+    """The index of its first occurrence."""
 
 
 def spikes_in(recording: Recording) -> list[int]:
@@ -31,30 +31,30 @@ def spikes_in(recording: Recording) -> list[int]:
     return [step for frame in frames for step in frame.steps.tolist()]
 
 
-def suspects_among(uses: Uses, spikes: Collection[int], most: int) -> list[Suspect]:
+def suspects_among(seen_rows: SeenRows, spikes: Collection[int], most: int) -> list[Suspect]:
     """The worst first. `spikes` are steps."""
-    if not len(uses):
+    if not len(seen_rows):
         return []
-    examples = Examples(uses)
-    reasons, losses = reasons_of(examples, spikes), examples.mean(uses["loss"])
+    examples = Examples(seen_rows)
+    reasons, losses = reasons_of(examples, spikes), examples.mean(seen_rows["loss"])
     weights = np.array([reason.weights for reason in reasons])
     scores = np.where(weights.max(axis=0) >= NOTABLE, np.linalg.norm(weights, axis=0), 0)
     found = []
     for example in np.argsort(-scores, kind="stable")[: min(most, np.count_nonzero(scores))]:
-        use, loss = int(examples.first[example]), losses[example]
-        row, document = (uses[name][use] for name in ("row", "document"))
+        occurrence, loss = int(examples.first[example]), losses[example]
+        row, document = (seen_rows[name][occurrence] for name in ("row", "document"))
         own = sorted(reasons, key=lambda reason: -reason.weights[example])
         found.append(
             Suspect(
                 row=None if np.isnan(row) else int(row),
                 reason=" ".join(r.sentence(example) for r in own if r.weights[example] >= NOTABLE),
                 document=None if np.isnan(document) else int(document),
-                fingerprint=f"{int(uses['fingerprint'][use]):012x}",
+                fingerprint=f"{int(seen_rows['fingerprint'][occurrence]):012x}",
                 score=round(float(scores[example]), 1),
                 loss=None if np.isnan(loss) else float(f"{loss:.5g}"),
-                tokens=int(uses["tokens"][use]),
-                steps=uses.steps[examples.uses_of(example)].tolist(),
-                use=use,
+                tokens=int(seen_rows["tokens"][occurrence]),
+                steps=seen_rows.steps[examples.occurrences_of(example)].tolist(),
+                occurrence=occurrence,
             )
         )
     return found

@@ -1,4 +1,4 @@
-"""The one answer that comes first wherever a run is shown."""
+"""The one-sentence summary that comes first wherever a run is shown."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Verdict:
 
 
 def by_importance(findings: Iterable[Finding]) -> list[Finding]:
-    """The gravest first, and a cause ahead of what it may have caused."""
+    """The most severe first, and a cause ahead of what it may have caused."""
     return sorted(findings, key=lambda f: (-f.severity.rank, _PLACES.get(f.rule, len(_PLACES))))
 
 
@@ -40,8 +40,8 @@ def verdict_of(findings: Iterable[Finding], metric: str, trend: str | None) -> V
         return Verdict(state, worst.message, worst.fix, worst.rule)
     if not trend:
         return Verdict("unclear", "No fault was found, but there are too few records for a trend.")
-    course = f"the {metric} {TREND_WORDS.get(trend, trend)}"
+    summary = f"the {metric} {TREND_WORDS.get(trend, trend)}"
     if trend in ("oscillating", "diverging"):
-        fix = "If it goes on, see whether the data changes there, or try a lower learning rate."
-        return Verdict("unclear", f"No fault was found, but {course}.", fix)
-    return Verdict("healthy", f"No fault was found, and {course}.")
+        fix = "If this continues, check whether the data changes, or try a lower learning rate."
+        return Verdict("unclear", f"No fault was found, but {summary}.", fix)
+    return Verdict("healthy", f"No fault was found, and {summary}.")

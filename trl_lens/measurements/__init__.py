@@ -1,1 +1,1 @@
-"""What is read off training's own passes. Every `Measurement` in this folder is recorded."""
+"""Measurements of training's own passes. Every `Measurement` in this folder is recorded."""

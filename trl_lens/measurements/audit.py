@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trl_lens.anatomy.hooks import Hooks
 from trl_lens.audit import media, tokens
 from trl_lens.audit.alignment import alignment_of, decoder_start, tags_by_word
-from trl_lens.audit.leftovers import Leftovers
+from trl_lens.audit.stale_gradients import StaleGradientCheck
 from trl_lens.audit.untrained import never_loaded, untrained_tokens
 from trl_lens.diagnosis.layout import common_module
 from trl_lens.measurements.measurement import SUM, Context, Measurement, Reading
@@ -38,14 +38,14 @@ class Audit(Measurement):
         self._data, self._model = context.setup.data, self.weights.anatomy.pretrained
         self._examples = 0
         self._untrained: Sequence[int] = ()
-        self._leftovers = Leftovers(self.weights)
+        self._stale_gradients = StaleGradientCheck(self.weights)
 
     def watch(self, hooks: Hooks) -> None:
-        self._leftovers.watch(hooks)
+        self._stale_gradients.watch(hooks)
 
     def after_backward(self, step: Step, hooks: Hooks) -> Reading | None:
         ordinal = step.number - self.context.setup.steps_done
-        of_weights = list(self._leftovers.facts())
+        of_weights = list(self._stale_gradients.facts())
         is_due = self._model and ordinal <= (
             AUDITED_STEPS if self._examples >= _ENOUGH else _ENOUGH
         )

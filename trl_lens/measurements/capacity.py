@@ -1,4 +1,4 @@
-"""How much memory there is to run out of."""
+"""The total host and device memory."""
 
 from collections.abc import Iterator
 from functools import partial

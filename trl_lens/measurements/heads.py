@@ -111,7 +111,9 @@ class Heads(BlockMeasurement):
             (name for name, flag in blocks.by_key().items() if flag), key=depth.__getitem__
         )
         yield from step.gap_in(
-            opaque, "heads", "its attention kernel is opaque. Eager, SDPA, flash and flex are not"
+            opaque,
+            "heads",
+            "its attention kernel cannot be observed. Eager, SDPA, flash and flex attention can",
         )
         if blocks.keys and not keys and not opaque:
             yield step.gap("heads", "The blocks have no attention.")

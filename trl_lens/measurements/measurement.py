@@ -105,7 +105,7 @@ class Measurement:
     """
 
     tables: ClassVar[tuple[Table, ...]]
-    """Those that it writes. It goes by the name of the first."""
+    """The tables that it writes. The first one gives the measurement its name."""
     needs: ClassVar[tuple[Table, ...]] = ()
     """Tables of other measurements. Where a step has none, the frame has no values."""
 
@@ -124,7 +124,7 @@ class Measurement:
         return None
 
     def after_update(self, step: Step) -> Reading | None:
-        """The weights have moved. This reading travels to the host with those of the next step."""
+        """The weights have changed. This reading is copied to the host with the next step's."""
         return None
 
 

@@ -1,4 +1,4 @@
-"""How much of a step's gradient is signal, where accumulation tells it for free."""
+"""The gradient's signal-to-noise ratio, which gradient accumulation reveals for free."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -59,7 +59,9 @@ class Noise(Measurement):
         passes = int(median(Counter(index for indices, _ in results for index in indices).values()))
         if (batches := passes * self.weights.layout.batches) == 1:
             self._accumulates = False
-            raise NotMeasuredError("A step is one batch: it needs accumulation or several ranks.")
+            raise NotMeasuredError(
+                "Each step is a single batch. This needs gradient accumulation or several ranks."
+            )
         return Reading(
             partial(self._report, step, batches),
             MEAN(

@@ -1,4 +1,4 @@
-"""A policy's own figures beside the size of the update that they caused."""
+"""A policy's own metrics, beside the size of the update that they caused."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +10,7 @@ from trl_lens.training.step import Step
 
 
 class Policy(Measurement):
-    """The trainer has averaged its figures over the ranks already."""
+    """The trainer has averaged its metrics over the ranks already."""
 
     tables = (POLICY,)
     needs = (OPTIMIZER,)

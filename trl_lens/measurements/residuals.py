@@ -69,7 +69,10 @@ class _Backward:
 
 
 class Residuals(BlockMeasurement):
-    """Pools the tokens of a step's micro-batches. docs/reference/measurements.md has the definitions."""
+    """Pools the tokens of a step's micro-batches.
+
+    docs/reference/measurements.md has the definitions.
+    """
 
     tables = (RESIDUALS,)
 
@@ -137,10 +140,10 @@ class Residuals(BlockMeasurement):
             ("residuals", "no training pass with gradients went through it"): [
                 name for name in depth if (name, WHOLE_BLOCK) not in compared
             ],
-            ("residuals.write_ratio", "its output has another shape than its input"): [
+            ("residuals.write_ratio", "its output has a different shape from its input"): [
                 name for name in seen if not compared[name, WHOLE_BLOCK]
             ],
-            ("residuals.branch", "no addition to the stream could be told apart in it"): [
+            ("residuals.branch", "no addition to the residual stream was found in it"): [
                 name for name in seen if name not in branched
             ],
             ("residuals.skip_share", "no gradient of its own came back through its input"): [

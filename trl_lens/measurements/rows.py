@@ -22,7 +22,8 @@ _TOKEN_BITS = 21
 _FIRST_EXAMPLES = 16
 _EXACT_IN_32_BITS = 1 << 24
 _NO_INDICES = (
-    "The examples' indices are not known, as for a stream or a plain loop. Their fingerprints are."
+    "The dataset indices of the examples are not known, as for a stream or your own loop. Rows "
+    "are identified by their fingerprints instead."
 )
 
 
@@ -110,7 +111,8 @@ class TrainingRows(Measurement):
         once = np.unique((text.owners << _TOKEN_BITS) + ids) & ((1 << _TOKEN_BITS) - 1)
         before = self._with_token[ids]
         np.add.at(self._with_token, once, np.int32(1))
-        # The batch's other examples count only at first, so that new data cannot vouch for itself.
+        # The batch's other examples count only at first, so that a batch of new data still looks
+        # rare.
         weight = _FIRST_EXAMPLES / (_FIRST_EXAMPLES + self._examples)
         others = before + weight * (self._with_token[ids] - before - 1)
         surprisal = np.log((self._examples + weight * len(text.lengths)) / (others + 0.5))

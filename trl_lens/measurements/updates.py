@@ -144,7 +144,8 @@ class Updates(Measurement):
             yield step.gap("optimizer.clip_factor", opaque)
         if not weight_norms.all():
             yield step.gap(
-                "updates.update_ratio", "A weight of zero, as lora_B starts, has no ratio."
+                "updates.update_ratio",
+                "A weight that is zero, as lora_B is at the start, has no update ratio.",
             )
 
     def _towers(self, step: Step, gradient_norms: Floats, update_norms: Floats) -> Iterator[Frame]:

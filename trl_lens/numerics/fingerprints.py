@@ -1,4 +1,4 @@
-"""Tells sequences of tokens apart by 48 bits, which a 64-bit float holds exactly."""
+"""A 48-bit hash of token sequences, which a 64-bit float holds exactly."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""What is found by replaying a batch."""
+"""Probes: measurements that need extra passes over a batch."""

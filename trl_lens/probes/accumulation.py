@@ -1,4 +1,4 @@
-"""Each micro-batch's own loss, to hold the accumulated loss against."""
+"""Each micro-batch's own loss, to compare with the accumulated loss."""
 
 from collections.abc import Iterator
 
@@ -26,7 +26,9 @@ class Accumulation(Probe):
     def run(self, step: Step, job: Job) -> Iterator[Frame]:
         batches, self._done = step.batch.micro_batches, True
         if step.batch.policy:
-            raise NotMeasuredError("A policy's loss is about 0, whatever it is scaled by.")
+            raise NotMeasuredError(
+                "A policy's loss is about 0 at any scale, so its scaling cannot be checked."
+            )
         losses = []
         for batch in batches[:_MOST_REPLAYED]:
             with replaying(self.weights, batch.alone, "accumulation") as replay:

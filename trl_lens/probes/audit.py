@@ -1,4 +1,4 @@
-"""Puts direct questions to the model in a run's first step: change this, and see what moves."""
+"""Perturbs the model's input in a run's first step, and checks which outputs change."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -12,7 +12,7 @@ from trl_lens.anatomy.hooks import Hooks, ignore
 from trl_lens.anatomy.observations import first_tensor, precise
 from trl_lens.audit.alignment import alignment_of
 from trl_lens.audit.losses import CrossEntropies
-from trl_lens.audit.questions import ANSWER, CONTROL, Question, Questionnaire
+from trl_lens.audit.perturbations import CONTROL, TEXT_END, InputPerturbations, Perturbation
 from trl_lens.probes.probe import Probe, Request
 from trl_lens.probes.replay import ReplayContext, replaying
 from trl_lens.probes.retries import SMALLEST_SHARE, BatchShare
@@ -22,14 +22,14 @@ from trl_lens.schema.frames import Frame
 from trl_lens.training.model_calls import CallWatch, ModelCall
 from trl_lens.training.step import NotMeasuredError, Opener, Step
 
-_MOST_QUESTIONS = 7
+_MOST_PERTURBATIONS = 7
 # Shares of a hidden state's length. Routing to experts, and quantised layers, compute one token
 # slightly differently when another changes.
 _LEAK, _LEAK_IN_16_BITS = 1e-3, 0.03
 _STILL = 1e-6
 
 
-class AuditQuestions(Probe):
+class PerturbationAudit(Probe):
     name = "audit.questions"
     runs_before_update = True
 
@@ -52,43 +52,44 @@ class AuditQuestions(Probe):
             facts = []
             if not data.paired and (is_wrapped or not call.model_got_labels):
                 facts += self._in_the_loss(replay, data.is_causal and not call.model_got_labels)
-            questionnaire = Questionnaire(call, data, classifies=classifies)
-            own = {(q.check, q.about): q for q in questionnaire.questions() if self._applies(q)}
+            perturbations = InputPerturbations(call, data, classifies=classifies)
+            own = {(q.check, q.about): q for q in perturbations.applicable() if self._applies(q)}
             everyone = self.weights.ranks.gather(list(own), "the audit's questions")
             asked = [own[key] for key in own if all(key in each for each in everyone)]
-            if asked := asked[:_MOST_QUESTIONS]:
-                facts += self._answers(replay, call, questionnaire.inputs, asked)
+            if asked := asked[:_MOST_PERTURBATIONS]:
+                facts += self._answers(replay, call, perturbations.inputs, asked)
         if facts:
             yield audit_frame(step.number, facts)
 
-    def _applies(self, question: Question) -> bool:
+    def _applies(self, perturbation: Perturbation) -> bool:
         model = self.weights.anatomy.pretrained
         config = model.config.get_text_config()
-        if question.check is Check.SEES_LATER_TOKENS:
+        if perturbation.check is Check.SEES_LATER_TOKENS:
             is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
             return getattr(config, "is_causal", True) is not False and not is_bidirectional
         # A gate that starts at zero lets an input in only as training goes on.
         gates = (p for name, p in model.named_parameters() if "gate" in name and p.numel() == 1)
-        return question.check is not Check.IGNORES_INPUT or not any(p.requires_grad for p in gates)
+        has_trained_gate = any(gate.requires_grad for gate in gates)
+        return perturbation.check is not Check.IGNORES_INPUT or not has_trained_gate
 
     def _answers(
-        self, replay: ReplayContext, call: ModelCall, inputs: Keywords, asked: list[Question]
+        self, replay: ReplayContext, call: ModelCall, inputs: Keywords, asked: list[Perturbation]
     ) -> Iterator[Fact]:
         before = self._outputs(replay, call.module, inputs)
         follows_text = True
-        for question in asked:
-            after = self._outputs(replay, call.module, inputs | question.changed)
-            index = question.about in (CONTROL, ANSWER)
-            if (moves := _movement(before[index], after[index], question)) is None:
+        for perturbation in asked:
+            after = self._outputs(replay, call.module, inputs | perturbation.changed)
+            index = perturbation.about in (CONTROL, TEXT_END)
+            if (moves := _movement(before[index], after[index], perturbation)) is None:
                 continue
-            if question.about == CONTROL:
+            if perturbation.about == CONTROL:
                 follows_text = bool(moves.max() > _STILL) or _tells_classes_apart(before[1])
-            elif question.check is not Check.IGNORES_INPUT:
+            elif perturbation.check is not Check.IGNORES_INPUT:
                 leak = _LEAK if replay.resolution < _STILL else _LEAK_IN_16_BITS
                 typical = float(moves.median())
-                yield Fact(question.check, typical > leak, 1, f"{typical:.1%}")
-            elif follows_text or question.about != ANSWER:
-                yield Fact(question.check, bool(moves.max() <= _STILL), 1, question.about)
+                yield Fact(perturbation.check, typical > leak, 1, f"{typical:.1%}")
+            elif follows_text or perturbation.about != TEXT_END:
+                yield Fact(perturbation.check, bool(moves.max() <= _STILL), 1, perturbation.about)
 
     def _outputs(
         self, replay: ReplayContext, module: nn.Module, inputs: Keywords
@@ -143,14 +144,16 @@ def _tells_classes_apart(logits: Tensor | None) -> bool:
     return logits is not None and bool((logits != logits[:, :1]).any())
 
 
-def _movement(before: Tensor | None, after: Tensor | None, question: Question) -> Tensor | None:
+def _movement(
+    before: Tensor | None, after: Tensor | None, perturbation: Perturbation
+) -> Tensor | None:
     """Of each watched vector, as a share of its length, if the vectors can be matched."""
     if before is None or after is None or before.shape != after.shape:
         return None
     moves = ((after - before).norm(dim=-1) / before.norm(dim=-1).clamp(min=1e-12)).cpu()
-    if question.watched is not None:
-        lines, length = question.watched.shape
+    if perturbation.watched is not None:
+        lines, length = perturbation.watched.shape
         if moves.ndim != 2 or len(moves) != lines or moves.shape[1] < length:
             return None
-        moves = moves[:, -length:][torch.from_numpy(question.watched)]
+        moves = moves[:, -length:][torch.from_numpy(perturbation.watched)]
     return moves if moves.numel() and moves.isfinite().all() else None

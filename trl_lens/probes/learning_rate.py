@@ -1,4 +1,4 @@
-"""The loss along the recent direction of travel, which says whether the learning rate suits."""
+"""The loss along the direction of the last updates, which shows if the learning rate is right."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -53,7 +53,7 @@ class LearningRateProbe(Probe):
             if isinstance(step.batch.replay, str):
                 raise NotMeasuredError(step.batch.replay)
             if not self._fits:
-                raise NotMeasuredError(f"It needs room: {self.context.copies.shortage(1)}.")
+                raise NotMeasuredError(f"It needs more memory: {self.context.copies.shortage(1)}.")
             if self._shared:
                 self._anchor = self._shared.snapshot
             else:
@@ -78,14 +78,14 @@ class LearningRateProbe(Probe):
     ) -> Iterator[Frame]:
         groups = _groups(self.weights)
         with replaying(self.weights, source, "learning-rate probe", seconds) as replay:
-            travel: list[Offset] = [(1, replay.centre), (-1, anchor)]
-            losses = {(WHOLE_MODEL, k): loss for k, loss in _along(replay, travel).items()}
+            displacement: list[Offset] = [(1, replay.centre), (-1, anchor)]
+            losses = {(WHOLE_MODEL, k): loss for k, loss in _along(replay, displacement).items()}
             parts = {group: members for group, members in groups.items() if group != WHOLE_MODEL}
             passes = len(parts) * (len(_GROUP_MULTIPLES) - 1)
             for group, members in parts.items() if replay.affords(1, 0, passes) == passes else ():
                 losses[group, 0] = losses[WHOLE_MODEL, 0]
                 for k in filter(None, _GROUP_MULTIPLES):
-                    losses[group, k] = replay.loss(*scaled(travel, k), only=members)
+                    losses[group, k] = replay.loss(*scaled(displacement, k), only=members)
             each = replay.pass_seconds()
         self.context.time.expect(each, Job.OBJECTIVES, Job.TRACING, Job.PUBLISHING)
         rows = [(g, k) for g in groups for k in (_GROUP_MULTIPLES if g in parts else _MULTIPLES)]
@@ -95,7 +95,8 @@ class LearningRateProbe(Probe):
         if len(losses) < len(rows):
             yield step.gap(
                 "rate_probe.loss",
-                "time_budget left no room for groups of blocks, or for all the multiples.",
+                "time_budget left no time to probe groups of blocks, or all the multiples of the "
+                "update.",
             )
 
     def _ordinal(self, step: int) -> int:
@@ -106,16 +107,16 @@ class LearningRateProbe(Probe):
         )
 
 
-def _along(replay: ReplayContext, travel: list[Offset]) -> dict[float, float]:
+def _along(replay: ReplayContext, displacement: list[Offset]) -> dict[float, float]:
     """The loss along the last ten steps, and on until it turns up. Then as time allows."""
-    losses = {k: replay.loss(*scaled(travel, k)) for k in (-1, -0.5)} | {0: replay.loss()}
+    losses = {k: replay.loss(*scaled(displacement, k)) for k in (-1, -0.5)} | {0: replay.loss()}
     for before, k in pairwise(k for k in _MULTIPLES if k == 0 or k >= 1):
-        losses[k] = replay.loss(*scaled(travel, k))
+        losses[k] = replay.loss(*scaled(displacement, k))
         if not losses[k] < losses[before]:
             break
     for k in _MULTIPLES:
         if k not in losses and replay.affords(1, 0, 1):
-            losses[k] = replay.loss(*scaled(travel, k))
+            losses[k] = replay.loss(*scaled(displacement, k))
     return losses
 
 

@@ -31,7 +31,7 @@ class ProbeContext(Context):
 
 class Request(NamedTuple):
     job: Job
-    """What the time is booked to."""
+    """The job that its time is counted under."""
     can_wait: bool = False
     """Whether it runs only if the time budget allows."""
 

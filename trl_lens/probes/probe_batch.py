@@ -1,4 +1,4 @@
-"""How much of the batch that the lens chose it uses for surfaces and curvature."""
+"""How much of the default probe batch is used for surfaces and curvature."""
 
 from trl_lens.probes.retries import SMALLEST_SHARE, BatchShare
 from trl_lens.probes.time_budget import TimeBudget
@@ -10,7 +10,7 @@ _FORWARD_SHARE_OF_STEP = 1 / 3
 
 
 class ProbeBatch(BatchShare):
-    """The share is chosen once, so that a run's surfaces compare."""
+    """The share is chosen once, so that a run's surfaces are comparable."""
 
     def __init__(self, settings: Settings, time: TimeBudget, ranks: Ranks) -> None:
         super().__init__(ranks)

@@ -18,7 +18,7 @@ _Failure = Literal["another rank", "declined", "memory", "other"]
 
 
 class BatchShare:
-    """How much of a batch is replayed. What a failure has taught holds for later replays."""
+    """How much of a batch is replayed. A share that a failure has reduced stays reduced."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.share = 1.0

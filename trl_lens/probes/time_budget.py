@@ -12,7 +12,7 @@ GRACE_SECONDS = 10.0
 
 
 class Job(Enum):
-    """What the lens's time is booked to, apart from routine recording."""
+    """What the lens's time is counted under, apart from routine recording."""
 
     SURFACE = auto()
     CURVATURE = auto()
@@ -25,11 +25,11 @@ class Job(Enum):
     """Cannot wait, and is paid from the grace period: it comes early in a run, or seldom."""
     CLOSING = auto()
     ORDERED = auto()
-    """The user has asked for it, so it is done in full and not held against the budget."""
+    """The user has asked for it, so it is done in full and not counted against the budget."""
 
 
-# For work that sets its own pace: its share of the spare time, so that a cheap job cannot starve an
-# expensive one, and a first guess at its cost in forward passes, which errs high.
+# For work that runs when the budget allows: its share of the spare time, so that a cheap job cannot
+# starve an expensive one, and a high first guess at its cost in forward passes.
 _PACES = {
     Job.SURFACE: (0.55, 90),
     Job.CURVATURE: (0.2, 350),
@@ -51,7 +51,7 @@ class TimeBudget:
     """Work that can wait does so until it fits. Work that cannot is told how long it may take."""
 
     def __init__(self, share: float, *, closes_in_full: bool = False) -> None:
-        """`closes_in_full`: the user has asked for pictures, so the last ones are ordered too."""
+        """`closes_in_full`: the user set `plot_frequency`, so the final probes run in full."""
         self._ordered = (Job.ORDERED, Job.CLOSING) if closes_in_full else (Job.ORDERED,)
         self.training_seconds = 0.0
         self.closing_passes = 0
@@ -112,14 +112,14 @@ class TimeBudget:
         return _FOR_ONE_JOB * self._left_before_closing() if job in _CANNOT_WAIT else math.inf
 
     def overrun(self) -> str:
-        """Why nothing is left for the paced jobs, if nothing is. A budget of 0 asks for that."""
+        """Why no time is left for optional jobs, if none is. A budget of 0 asks for that."""
         is_over = self._routine_seconds > self._share * self.training_seconds > 0
         if not is_over or self._steps < STEPS_BEFORE_JUDGING:
             return ""
         return (
             f"Routine recording adds {self._routine_seconds / self.training_seconds:.1%} to "
-            f"training, over time_budget={self._share:g}, so what sets its own pace waits for the "
-            "end. plot_frequency draws surfaces regardless."
+            f"training, which is over time_budget={self._share:g}, so surfaces and other optional "
+            "work wait for the end of the run. Set plot_frequency to draw surfaces regardless."
         )
 
     def excess(self) -> str:
@@ -127,9 +127,10 @@ class TimeBudget:
         if self.seconds_left >= 0:
             return ""
         return (
-            f"The lens took {-self.seconds_left:.1f} s more than time_budget={self._share:g} of "
-            f"training and {GRACE_SECONDS:g} s, since recording and the probes go no smaller. "
-            "enable_3d=False leaves out surfaces and curvature."
+            f"trl-lens took {-self.seconds_left:.1f} s more than its budget, which is "
+            f"time_budget={self._share:g} of the training time plus {GRACE_SECONDS:g} s. "
+            "Recording and the probes cannot be made any cheaper. Set enable_3d=False to leave "
+            "out surfaces and curvature."
         )
 
     @contextmanager

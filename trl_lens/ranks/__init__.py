@@ -1,1 +1,1 @@
-"""Training in several processes: how they talk, and which holds what."""
+"""Training in several processes: how they communicate, and which holds what."""

@@ -1,4 +1,4 @@
-"""The processes of one run, and the one collective through which the lens's parts talk."""
+"""The processes of one run, and the one collective that the lens communicates through."""
 
 import pickle
 import struct
@@ -22,7 +22,7 @@ _FAILED = "failed"
 
 
 class RankError(Exception):
-    """Another rank failed, or the ranks have lost each other."""
+    """Another rank failed, or the ranks have lost contact with each other."""
 
 
 class Ranks:
@@ -48,7 +48,7 @@ class Ranks:
         return cls(dist.new_group(backend="gloo", timeout=_PATIENCE))
 
     def close(self) -> None:
-        """Hang up, which releases any rank that is waiting for this one."""
+        """Close the group, which releases any rank that is waiting for this one."""
         group, self._group = self._group, None
         if group is not None:
             self.lost = self.lost or "the run has ended"
@@ -112,4 +112,4 @@ class Ranks:
     def _lose(self, reason: str) -> RankError:
         self.lost = reason
         self.close()
-        return RankError(f"the ranks have lost each other: {reason}")
+        return RankError(f"the ranks have lost contact with each other: {reason}")

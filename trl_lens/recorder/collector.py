@@ -33,7 +33,7 @@ class Collector:
 
     def __init__(self, ranks: Ranks, failures: Failures, dispatcher: SinkDispatcher) -> None:
         self.waited_seconds = 0.0
-        """For the device to finish training's own work. Whoever reads it resets it."""
+        """The time spent waiting for training's own work on the device. The reader resets it."""
         self._ranks, self._failures, self._dispatcher = ranks, failures, dispatcher
         self._entries: list[_Entry] = []
         self._tensors: list[Tensor] = []

@@ -1,4 +1,4 @@
-"""Passes frames to the sinks, and turns a failure into one warning and one gap."""
+"""Passes frames to the sinks. A failure becomes one warning and one `not_measured` row."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -19,11 +19,11 @@ def reason_for(error: Exception) -> str:
 
 
 class SinkDispatcher:
-    """Only the first rank's `speaks`, and has sinks."""
+    """Only the main rank has sinks and logs warnings."""
 
-    def __init__(self, step: int = 0, *, speaks: bool = True) -> None:
+    def __init__(self, step: int = 0, *, is_main_rank: bool = True) -> None:
         self.step = step
-        self.speaks = speaks
+        self.is_main_rank = is_main_rank
         self._sinks: list[Sink] = []
         self._reasons: dict[str, set[str]] = defaultdict(set)
         self._warned: set[object] = set()
@@ -54,16 +54,16 @@ class SinkDispatcher:
         self.write([NOT_MEASURED.at(self.step, what=what, reason=reason)])
 
     def warn(self, what: str, reason: str, cause: object = None) -> None:
-        """A gap that the user should hear of. One cause is told once, however much it costs."""
+        """Record a gap and warn the user. Each cause is logged once, whatever it affects."""
         reason = without_credentials(reason)
-        if self.speaks and (cause or reason) not in self._warned:
+        if self.is_main_rank and (cause or reason) not in self._warned:
             self._warned.add(cause or reason)
             logger.warning("trl-lens: %s: %s Training goes on.", what, reason)
         self.gap(what, reason)
 
     @contextmanager
     def containing(self, what: str, drop: Callable[[], None] | None = None) -> Iterator[None]:
-        """Let no error out. After one, `drop` takes the failed part out of service."""
+        """Catch any error and warn about it. `drop` then disables the part that failed."""
         try:
             yield
         except Exception as error:

@@ -34,7 +34,7 @@ class Failures:
             return None
 
     def attempt_together(self, name: str, work: Callable[[], object]) -> None:
-        """For work in which the ranks talk. One that has just failed takes part, to say so."""
+        """For work in which the ranks communicate. A rank that just failed joins, to report it."""
         if self._ranks.lost or (name in self._stopped and name not in self._unsent):
             return
         try:
@@ -53,7 +53,7 @@ class Failures:
         if isinstance(error, NotMeasuredError | AbandonedError):
             self._dispatcher.gap(name, str(error))
         elif isinstance(error, RankError) and not self._ranks.lost:
-            self._dispatcher.gap(name, f"It was given up: {str(error).rstrip('.')}.")
+            self._dispatcher.gap(name, f"It was cancelled: {str(error).rstrip('.')}.")
         else:
             self._stopped.add(name)
             self._unsent[name] = reason_for(error)

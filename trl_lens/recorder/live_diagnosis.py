@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Sequence
 
 from trl_lens.diagnosis import saved_state
-from trl_lens.diagnosis.doctor import Doctor
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.review import recall
+from trl_lens.diagnosis.rule_engine import RuleEngine
 from trl_lens.recorder.dispatcher import SinkDispatcher
 from trl_lens.runs.codec import Start
 from trl_lens.runs.recording import Recording
@@ -20,25 +20,25 @@ from trl_lens.sinks import console
 
 # The forecast is renewed each time that the run has grown by this share, and by this many steps.
 _GROWTH, _LEAST_STEPS = 0.05, 10
-# The rules run several times quicker for each further step while their code is in the CPU's caches.
-# So short steps wait for each other, except the first ones, in which set-up faults show.
+# The rules run several times faster while their code is in the CPU's caches, so short steps are
+# checked in batches. The first steps are not, since set-up faults show there.
 _SECONDS_BETWEEN_EXAMINATIONS = 2.0
 _MOST_WAITING_STEPS, _STEPS_EXAMINED_AT_ONCE = 50, 10
 
 
 class LiveDiagnosis:
-    """A sink that shows the rules every frame, and writes what they find to the other sinks.
+    """A sink that shows the rules every frame, and writes their findings to the other sinks.
 
-    They judge each step in turn, so what they find does not depend on when they get to it.
+    They check each step in order, so the findings do not depend on when they run.
     """
 
     name = "findings"
 
     def __init__(self, dispatcher: SinkDispatcher, start: Start, earlier: Recording | None) -> None:
-        self._doctor = Doctor()
+        self._engine = RuleEngine()
         with dispatcher.containing("baselines"):
             if earlier:
-                self._doctor = recall(earlier, start.resumed_from)
+                self._engine = recall(earlier, start.resumed_from)
         self._critical: Finding | None = None
         self._dispatcher, self._start = dispatcher, start
         self._forecast_at = self._first_step = dispatcher.step
@@ -69,10 +69,10 @@ class LiveDiagnosis:
     @property
     def history(self) -> History:
         self.catch_up()
-        return self._doctor.history
+        return self._engine.history
 
     def recent_norms(self) -> list[float]:
-        """The whole gradient's, in the last steps."""
+        """The total gradient norms of the last steps."""
         if not self.history.has(STEPS):
             return []
         return [float(norm) for norm in self.history.recent(STEPS).column("grad_norm")[:, 0]]
@@ -81,7 +81,8 @@ class LiveDiagnosis:
         """A step that is not complete is examined only after `complete_step`."""
         self._steps.append([])
         if not is_complete and self._dispatcher.step == self._first_step + 1:
-            self.catch_up()  # A set-up fault is told at once, and the update is examined by itself.
+            # A set-up fault is reported at once, and the update is checked separately.
+            self.catch_up()
             self._steps.append([])
         self._incomplete = None if is_complete else self._dispatcher.step
         if (
@@ -98,34 +99,34 @@ class LiveDiagnosis:
         self._examined_at = time.monotonic()
         while len(self._steps) > 1 + (self._incomplete is not None):
             with self._dispatcher.containing(self.name):
-                self._doctor.take(self._steps.popleft())
-                self._report(self._doctor.examine())
-                step = self._doctor.history.step
+                self._engine.take(self._steps.popleft())
+                self._report(self._engine.examine())
+                step = self._engine.history.step
                 if step >= self._first_step + AUDITED_STEPS:
                     self._tell_audit()
                 if step - self._forecast_at >= max(_LEAST_STEPS, _GROWTH * self._forecast_at):
                     self._forecast_at = step
-                    self._dispatcher.write([self._doctor.outlook().frame(step)])
+                    self._dispatcher.write([self._engine.forecast().frame(step)])
 
     def conclude(self) -> None:
         self.complete_step()
         self.catch_up()
         with self._dispatcher.containing(self.name):
-            self._doctor.take(self._steps[0])
-            self._report(self._doctor.examine(closing=True))
+            self._engine.take(self._steps[0])
+            self._report(self._engine.examine(closing=True))
             self._tell_audit()
-            diagnosis = self._doctor.diagnosis()
+            diagnosis = self._engine.diagnosis()
             if diagnosis.step and diagnosis.step != self._forecast_at:
-                self._dispatcher.write([diagnosis.outlook.frame(diagnosis.step)])
+                self._dispatcher.write([diagnosis.forecast.frame(diagnosis.step)])
             if diagnosis.step:
                 console.summarise(diagnosis)
             if not self._start.resumed_from:
-                saved_state.save(self._doctor, [self._start], diagnosis.step)
+                saved_state.save(self._engine, [self._start], diagnosis.step)
 
     def _tell_audit(self) -> None:
         if not self._has_told_audit:
             self._has_told_audit = True
-            console.tell_audit(self._doctor.diagnosis())
+            console.tell_audit(self._engine.diagnosis())
 
     def _report(self, findings: list[Finding]) -> None:
         for finding in findings:

@@ -21,8 +21,8 @@ _WARM_UP_STEPS = 12
 _process = cache(psutil.Process)
 
 
-class StepClock:
-    """The time inside `with clock` is the lens's."""
+class StepTimer:
+    """The time inside `with timer` counts as the lens's overhead."""
 
     def __init__(self, budget: TimeBudget, devices: Sequence[torch.device]) -> None:
         self._budget, self._devices = budget, devices
@@ -47,7 +47,7 @@ class StepClock:
         self._step_began = time.perf_counter() - self._lens_seconds
 
     def end_step(self, step: Step, more_seconds: float) -> tuple[float, float]:
-        """Training's time and the lens's, of which `more_seconds` were spent outside the clock."""
+        """Training's time and the lens's, of which `more_seconds` were spent outside the timer."""
         ended, lens = time.perf_counter(), self._lens_seconds + more_seconds
         training = ended - self._step_began - lens
         self._step_began, self._lens_seconds = ended, 0.0
@@ -72,8 +72,8 @@ class StepClock:
             lens_seconds=lens_seconds,
         )
 
-    def complaint(self) -> tuple[str, str] | None:
-        """The setting that routine recording is too expensive for, and what to say."""
+    def cost_warning(self) -> tuple[str, str] | None:
+        """If routine recording is too expensive: the setting concerned, and the warning."""
         if self._steps % STEPS_BEFORE_JUDGING:
             return None
         overrun, advice = self._budget.overrun(), self._routine.advice()
@@ -84,7 +84,7 @@ class StepClock:
 
 
 class RoutineCost:
-    """Splits the cost of recording into what every step pays and what a sample adds."""
+    """Splits the cost of recording into that of every step and that of a sampled step."""
 
     def __init__(self) -> None:
         self._training = self._routine = self._plain = 0.0
@@ -114,8 +114,8 @@ class RoutineCost:
             every = _rounded_up(sample / (_MOST_ROUTINE_SHARE - each))
             return f"With sample_every={every} it would add under {_MOST_ROUTINE_SHARE:.0%}."
         return (
-            f"No sample_every brings that under {_MOST_ROUTINE_SHARE:.0%}: on steps of "
-            f"{step * 1000:.3g} ms, what is recorded on every one adds {each:.1%}."
+            f"No value of sample_every brings that under {_MOST_ROUTINE_SHARE:.0%}: steps take "
+            f"{step * 1000:.3g} ms, and what is recorded on every step already adds {each:.1%}."
         )
 
 

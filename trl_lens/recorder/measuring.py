@@ -19,7 +19,7 @@ from trl_lens.training.model_calls import CallWatch
 from trl_lens.training.step import Step
 
 _BLOCKS = RESIDUALS.name
-"""What a failure in the hooks on the blocks goes by. It ends every measurement of them."""
+"""The name under which a failure of the block hooks is reported. It ends all block measurements."""
 
 
 @cache

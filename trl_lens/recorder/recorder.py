@@ -1,4 +1,4 @@
-"""Records one start of a run, a step at a time."""
+"""Records one launch of a run, a step at a time."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,17 +23,23 @@ from trl_lens.ranks.group import Ranks
 from trl_lens.recorder.collector import Collector
 from trl_lens.recorder.dispatcher import SinkDispatcher
 from trl_lens.recorder.failures import Failures
-from trl_lens.recorder.machine import StepClock
+from trl_lens.recorder.machine import StepTimer
 from trl_lens.recorder.measuring import Measuring
+from trl_lens.recorder.overhead import OverheadReport
 from trl_lens.recorder.redaction import without_credentials
 from trl_lens.recorder.scheduler import ProbeScheduler, Schedule
-from trl_lens.recorder.startup import find_blocks, open_sinks, start_of, survey, with_first_settings
+from trl_lens.recorder.startup import (
+    find_blocks,
+    inspect_model,
+    open_sinks,
+    start_of,
+    with_first_settings,
+)
 from trl_lens.recorder.steering import Steering
 from trl_lens.recorder.termination import Termination
 from trl_lens.schema.frames import MISSING
-from trl_lens.schema.tables import COST, EVENTS, GRADIENTS, MACHINE, METRICS, PATH, STEPS, SURFACE
+from trl_lens.schema.tables import EVENTS, GRADIENTS, MACHINE, METRICS, PATH, STEPS, SURFACE
 from trl_lens.settings import SettingError
-from trl_lens.sinks import console
 from trl_lens.sinks.sink import logger
 from trl_lens.steering.orders import RATE_SCALE
 from trl_lens.training.random_state import RandomState
@@ -75,15 +81,18 @@ class Recorder:
 
     def __init__(self, setup: Setup, ranks: Ranks, started: float) -> None:
         self.setup, self._ranks, self.settings = setup, ranks, setup.settings
-        self._anatomy, self._layout = survey(setup, ranks)
+        self._anatomy, self._layout = inspect_model(setup, ranks)
         self._published_at = self.steps_done = setup.steps_done
-        dispatcher = self.dispatcher = SinkDispatcher(self.steps_done, speaks=ranks.index == 0)
+        dispatcher = self.dispatcher = SinkDispatcher(
+            self.steps_done, is_main_rank=ranks.index == 0
+        )
         start = start_of(setup, dispatcher)
-        self.diagnosis = open_sinks(setup, start, dispatcher) if dispatcher.speaks else None
+        self.diagnosis = open_sinks(setup, start, dispatcher) if dispatcher.is_main_rank else None
         self._has_tracker = ranks.gather(bool(dispatcher.trackers), "the trackers")[0]
         self._blocks = find_blocks(setup, self._anatomy, ranks, dispatcher)
         self._device, plots = devices_of(setup.model)[0], bool(self.settings.plot_frequency)
         self._time = TimeBudget(self.settings.time_budget, closes_in_full=plots)
+        self._overhead = OverheadReport(self._time, dispatcher)
         self._failures = Failures(ranks, dispatcher)
         self._collector = Collector(ranks, self._failures, dispatcher)
         self._probe_batch = ProbeBatch(setup.settings, self._time, ranks)
@@ -97,11 +106,11 @@ class Recorder:
         self._step: Step | None = None
         self._last_step: Step | None = None
         self._schedule: Schedule = {}
-        self._has_complained = False
-        self._termination = Termination(self._terminated) if dispatcher.speaks else None
+        self._has_warned_of_cost = False
+        self._termination = Termination(self._terminated) if dispatcher.is_main_rank else None
         self.event("started")
-        self._time.count_outside_steps(self._note_cost("start-up", started))
-        self.clock = StepClock(self._time, devices_of(setup.model))
+        self._time.count_outside_steps(self._overhead.record_since("start-up", started))
+        self.timer = StepTimer(self._time, devices_of(setup.model))
 
     @property
     def has_steps(self) -> bool:
@@ -109,7 +118,7 @@ class Recorder:
 
     def before_step(self) -> None:
         self.dispatcher.step = self.steps_done + 1
-        with self.clock:
+        with self.timer:
             self._measuring.unhook()  # A Trainer can give up a step half way.
             self._step, self._random_state = None, RandomState(self._devices)
             self._measuring.watch(sampled=self.steering.settings.samples_at(self.steps_done + 1))
@@ -156,16 +165,16 @@ class Recorder:
             )
         self._last_step = step
         measuring, collector = self._measuring, self._collector
-        seconds = self.clock.end_step(step, measuring.hook_seconds - collector.waited_seconds)
+        seconds = self.timer.end_step(step, measuring.hook_seconds - collector.waited_seconds)
         measuring.hook_seconds = collector.waited_seconds = 0.0
-        with self.clock:
+        with self.timer:
             with self.dispatcher.containing(MACHINE.name):
                 self.dispatcher.write(
-                    [self.clock.frame(collector.frame(TOKENS, step.number), *seconds)]
+                    [self.timer.frame(collector.frame(TOKENS, step.number), *seconds)]
                 )
-                if not self._has_complained and (complaint := self.clock.complaint()):
-                    self._has_complained = True
-                    self.dispatcher.warn(*complaint)
+                if not self._has_warned_of_cost and (cost_warning := self.timer.cost_warning()):
+                    self._has_warned_of_cost = True
+                    self.dispatcher.warn(*cost_warning)
             if self.diagnosis:
                 self.diagnosis.end_step(is_complete=collector.is_empty)
             for tracker in (each for each in self.dispatcher.trackers if each.is_due):
@@ -181,7 +190,7 @@ class Recorder:
         return None
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        with self.clock:
+        with self.timer:
             frame = METRICS.at(self.steps_done, name=list(metrics), value=list(metrics.values()))
             self.dispatcher.write([frame])
 
@@ -198,18 +207,18 @@ class Recorder:
             self._catch_up()
 
     def checkpointed(self, folder: Path) -> None:
-        """Every rank must call this. A run that goes on from here has lost nothing."""
+        """Every rank must call this. A run that resumes from here loses no records."""
         self.flush()
         with self._working():
             self.event("checkpoint", str(folder))
-            if self.dispatcher.speaks and folder.is_dir():
+            if self.dispatcher.is_main_rank and folder.is_dir():
                 with self._time.spending(Job.FIXED):
                     self._scheduler.save(folder, self.steps_done)
 
     def close(self, error: BaseException | None = None, *, probes: bool = True) -> None:
         """End the run, with the closing `probes` unless it ended in `error`."""
         self.dispatcher.step, before = self.steps_done, self._time.lens_seconds
-        started = time.perf_counter() - self.clock.uncounted_seconds
+        started = time.perf_counter() - self.timer.uncounted_seconds
         # A tracker's thread has taken the interpreter's lock from training for up to this long.
         beside_training = {each.name: each.cpu_seconds for each in self.dispatcher.trackers}
         with self.dispatcher.containing("control"):
@@ -234,30 +243,14 @@ class Recorder:
             if self.diagnosis:
                 self.diagnosis.conclude()
             published = time.perf_counter()
-            closing = self._note_cost("closing", started)
+            closing = self._overhead.record_since("closing", started)
             self.dispatcher.publish()
-            closing += self._note_cost("last report", published)
+            closing += self._overhead.record_since("last report", published)
             self._time.count_outside_steps(closing - (self._time.lens_seconds - before))
             for name, seconds in beside_training.items():
                 self._time.count_outside_steps(seconds)
-                self._write_cost(name, seconds)
-            self._tell_cost(closing)
-
-    def _note_cost(self, part: str, since: float) -> float:
-        self._write_cost(part, seconds := time.perf_counter() - since)
-        return seconds
-
-    def _write_cost(self, part: str, seconds: float) -> None:
-        self.dispatcher.write([COST.at(self.steps_done, part=part, seconds=seconds)])
-
-    def _tell_cost(self, closing_seconds: float) -> None:
-        if self.diagnosis and self._time.training_seconds:
-            excess = self._time.excess()
-            console.tell_cost(
-                self._time.lens_seconds, self._time.training_seconds, closing_seconds, excess
-            )
-            if excess:
-                self.dispatcher.gap("time_budget", excess)
+                self._overhead.record(name, seconds)
+            self._overhead.print_total(closing)
 
     def _make_step(self, passes: Passes, random_state: RandomState, moved: bool) -> Step:
         number, samples_at = self.dispatcher.step, self.steering.settings.samples_at
@@ -347,7 +340,7 @@ class Recorder:
     def _working(self) -> Iterator[None]:
         kind = self._device.type
         with (
-            self.clock,
+            self.timer,
             torch.no_grad(),
             torch.autocast(kind, enabled=False)
             if torch.is_autocast_enabled(kind)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trl_lens.anatomy.hooks import Hooks
 from trl_lens.probes.accumulation import Accumulation
-from trl_lens.probes.audit import AuditQuestions
+from trl_lens.probes.audit import PerturbationAudit
 from trl_lens.probes.eager_pass import EagerPass
 from trl_lens.probes.guard.signals import holding_signals
 from trl_lens.probes.incidents.incidents import Incidents
@@ -26,7 +26,7 @@ from trl_lens.training.step import Step
 # The order in which they claim memory for copies of the weights, and in which they run.
 PROBES: tuple[type[Probe], ...] = (
     EagerPass,
-    AuditQuestions,
+    PerturbationAudit,
     Accumulation,
     Objectives,
     LearningRateProbe,

@@ -34,7 +34,7 @@ def with_first_settings(setup: Setup, ranks: Ranks) -> Setup:
     return replace(setup, settings=setup.settings.model_copy(update=first))
 
 
-def survey(setup: Setup, ranks: Ranks) -> tuple[Anatomy, RankLayout]:
+def inspect_model(setup: Setup, ranks: Ranks) -> tuple[Anatomy, RankLayout]:
     model, pattern = setup.model, setup.settings.blocks
     for module in fsdp_modules(model):
         module.reshard()  # After an evaluation, gathered weights may stand in for the real ones.
@@ -71,7 +71,7 @@ def find_blocks(
 
 def start_of(setup: Setup, dispatcher: SinkDispatcher) -> Start:
     run_id = setup.run_id
-    if run_id is None and dispatcher.speaks:
+    if run_id is None and dispatcher.is_main_rank:
         with dispatcher.containing(RESUMES.name):
             runs = Logdir(setup.folder).refresh().values()
             starts = [start for run in runs for start, place in run.folders.items() if place == "."]
@@ -80,7 +80,7 @@ def start_of(setup: Setup, dispatcher: SinkDispatcher) -> Start:
 
 
 def open_sinks(setup: Setup, start: Start, dispatcher: SinkDispatcher) -> LiveDiagnosis:
-    """And record what the loop knows at its start."""
+    """Also records the settings and the schedule, which are known before the first step."""
     folder, url, earlier = setup.folder, None, None
     if isinstance(folder, str):
         url, folder = folder, Path(tempfile.mkdtemp(prefix="trl-lens-"), posixpath.basename(folder))

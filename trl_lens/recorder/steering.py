@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 class Steering:
     """Without `allow_control` it has no inbox, and so never changes anything.
 
-    With it, the first rank reads the inbox and tells the others, in one more message a step.
+    With it, the first rank reads the inbox and tells the others, in one more message per step.
     """
 
     def __init__(
@@ -90,12 +90,12 @@ class Steering:
         if action is Action.SCALE_LR and any(
             group.get("lr") is None for group in setup.parameter_groups
         ):
-            return "This optimiser sets its own rate."
+            return "This optimiser sets its own learning rate."
         hidden = setup.unreadable_weights or setup.storage.opaque
         return hidden if action in (Action.SURFACE, Action.SCALE_LR) else None
 
     def _record(self, kind: str, detail: str) -> None:
         step = self._dispatcher.step
-        if self._dispatcher.speaks:
+        if self._dispatcher.is_main_rank:
             logger.warning("trl-lens: %s at step %d: %s", kind, step, detail)
         self._dispatcher.write([EVENTS.at(step, kind=kind, detail=detail, time=time.time())])

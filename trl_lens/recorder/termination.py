@@ -1,4 +1,4 @@
-"""A last word before SIGTERM does whatever it would have done."""
+"""Records a SIGTERM before the previous handler runs."""
 
 import os
 import signal
@@ -8,10 +8,10 @@ from types import FrameType
 
 
 class Termination:
-    """Calls `last_word`, with whether the process is about to die, until `remove`."""
+    """Until `remove`, calls `on_sigterm` with whether the process is about to die."""
 
-    def __init__(self, last_word: Callable[[bool], None]) -> None:
-        self._last_word: Callable[[bool], None] | None = last_word
+    def __init__(self, on_sigterm: Callable[[bool], None]) -> None:
+        self._on_sigterm: Callable[[bool], None] | None = on_sigterm
         self._process = os.getpid()
         self._previous = signal.getsignal(signal.SIGTERM)
         # `None` is a handler that was set outside Python, and could not be put back.
@@ -19,13 +19,13 @@ class Termination:
             signal.signal(signal.SIGTERM, self._handle)
 
     def remove(self) -> None:
-        self._last_word = None
+        self._on_sigterm = None
         if signal.getsignal(signal.SIGTERM) == self._handle and _in_main_thread():
             signal.signal(signal.SIGTERM, self._previous)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._last_word and os.getpid() == self._process:  # A forked worker inherits this.
-            self._last_word(not callable(self._previous))
+        if self._on_sigterm and os.getpid() == self._process:  # A forked worker inherits this.
+            self._on_sigterm(not callable(self._previous))
         if callable(self._previous):
             self._previous(number, frame)
         else:

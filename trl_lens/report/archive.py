@@ -8,12 +8,12 @@ from itertools import chain
 
 import numpy as np
 
+from trl_lens.runs.name_lists import first_few
 from trl_lens.views.chart import Chart
 from trl_lens.views.charts import CHARTS
 from trl_lens.views.charts.progress import OVERVIEW_PAGE
 from trl_lens.views.dashboard import Dashboard
 from trl_lens.views.details import view_of
-from trl_lens.views.figures import some
 from trl_lens.views.wire import Archive, Entry, Listing, Panel, Query, to_json
 
 # Sizes of the JSON, of which compression leaves about a third. Each is a limit on the total so far:
@@ -42,7 +42,7 @@ def archive_of(dashboard: Dashboard) -> Archive:
     if len(whole) < len(runs):
         note = (
             f"This report has the verdicts and findings of all {len(runs)} runs, and all the "
-            f"charts of {len(whole)}: {some(whole, 12)}. For another run's charts, use "
+            f"charts of {len(whole)}: {first_few(whole, 12)}. For another run's charts, use "
             "trl-lens report --run."
         )
         index = replace(index, notes=[*index.notes, note])

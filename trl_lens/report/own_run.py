@@ -1,4 +1,4 @@
-"""A run in training: what it has written, after what its earlier starts left."""
+"""The dashboard of a run in training, including what its earlier launches wrote."""
 
 import posixpath
 from collections.abc import Callable, Iterable

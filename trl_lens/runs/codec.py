@@ -28,7 +28,7 @@ class UnreadableChunkError(ValueError):
 
 @dataclass(frozen=True)
 class Start:
-    """One process's stretch of a run."""
+    """One launch of a run: its first, or a resume."""
 
     run_id: str
     time_ns: int
@@ -58,7 +58,7 @@ def layout_of(frame: Frame) -> Hashable:
 
 
 class Encoder:
-    """Encodes the chunks of one start, leaving out labels that it has sent."""
+    """Encodes the chunks of one launch, leaving out labels that it has sent."""
 
     def __init__(self, start: Start) -> None:
         self._start = start
@@ -82,11 +82,11 @@ class Encoder:
     def _message(self, frame: Frame) -> lens_pb2.Frame:
         message = lens_pb2.Frame(table=frame.table, steps=frame.steps.tolist(), rows=frame.rows)
         if frame.labels:
-            labels, number, uses = self._sent.get(frame.table, (None, 0, 0))
+            labels, number, seen_rows = self._sent.get(frame.table, (None, 0, 0))
             if labels != frame.labels:
-                number, uses = labels_id(frame), 0
-            self._sent[frame.table] = (frame.labels, number, uses + 1)
-            if uses + 1 in _USES_WITH_LABELS:
+                number, seen_rows = labels_id(frame), 0
+            self._sent[frame.table] = (frame.labels, number, seen_rows + 1)
+            if seen_rows + 1 in _USES_WITH_LABELS:
                 for column, entries in frame.labels.items():
                     message.labels.add(column=column, entries=entries)
             message.labels_id = number
@@ -141,7 +141,7 @@ class Decoder:
             }
         except (KeyError, ValueError, OverflowError) as error:
             raise UnreadableChunkError("a damaged record was skipped") from error
-        # A frame's size is vouched for by its data, so a few bytes cannot claim a billion rows.
+        # A frame's size is checked against its data, so a few bytes cannot claim a billion rows.
         if not (labels or values) or any(len(c) != message.rows for c in labels.values()):
             raise UnreadableChunkError("a damaged record was skipped")
         if len(steps) * message.rows > MOST_ROWS:

@@ -35,7 +35,7 @@ class Envelope:
     high: Floats
     total: Floats
     count: NDArray[np.int32]
-    """How many finite values `low`, `high` and `total` speak of."""
+    """How many finite values `low`, `high` and `total` cover."""
     broken: NDArray[np.bool_]
     """Whether a NaN or an inf was measured."""
     low_at: Steps

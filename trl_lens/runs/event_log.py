@@ -40,11 +40,12 @@ class EventLog:
     ) -> None:
         """Training puts the indexes of its own file beside it. A reader keeps them in its cache.
 
-        The `earlier` segments of the same start, in other files, describe its parameters.
+        The `earlier` segments of the same launch, in other files, describe its parameters.
         """
         self._earlier = [each for each in earlier if each.span_of(PARAMETERS.name)]
         self.events, self.position, self.step = events, 0, 0
         self.indexed: list[IndexedSegment] = []
+        self._is_own = is_own
         self._folder = (
             Path(events.path).parent
             if is_own
@@ -84,6 +85,13 @@ class EventLog:
         """Index what is left, if that is worth it."""
         if self._open and self.position - self._open.extents[0].begin >= LEAST_INDEXED_BYTES:
             self._index()
+
+    def reindex(self, segment: IndexedSegment) -> IndexFile:
+        """Write a new index for `segment`, which must follow the last one in `indexed`."""
+        self._begin_anew()
+        data = self.events.read(segment.begin, segment.end)
+        self._take(io.BytesIO(data), len(data), segment.begin, splits=False)
+        return self._written(self._open or OpenSegment(segment.start))
 
     def _adopt(self, indexes: Iterable[Location], size: int) -> None:
         by_name: dict[str, list[Location]] = {}
@@ -180,14 +188,10 @@ class EventLog:
 
     def _rebuild(self, lost: IndexedSegment) -> None:
         """An index needs those before it, so all that are lost are made again, in order."""
-        again = EventLog(self.events, earlier=self._earlier)
-        again._folder = self._folder
+        again = EventLog(self.events, is_own=self._is_own, earlier=self._earlier)
         for segment in self.indexed[: self.indexed.index(lost) + 1]:
             if segment is lost or not _is_sound(segment.index):
-                again._begin_anew()
-                data = self.events.read(segment.begin, segment.end)
-                again._take(io.BytesIO(data), len(data), segment.begin, splits=False)
-                segment.index = again._written(again._open or OpenSegment(segment.start))
+                segment.index = again.reindex(segment)
             again.indexed.append(segment)
 
     def _has_ended(self, segment: OpenSegment) -> bool:

@@ -1,4 +1,4 @@
-"""The few figures that also go out as ordinary scalars."""
+"""The few metrics that are also written as ordinary scalars."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ _COLUMNS = {
 
 
 def headlines(frame: Frame) -> Iterator[tuple[int, dict[str, float]]]:
-    """Each step's headline figures in `frame`, by the tag that dashboards show."""
+    """Each step's main metrics in `frame`, by the tag that dashboards show."""
     columns = {column: frame.column(column) for column in _COLUMNS.get(frame.table, ())}
     prefix = "lens/curvature_" if frame.table == CURVATURE.name else "lens/"
     for index, step in enumerate(frame.steps.tolist() if columns else ()):

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from trl_lens.runs.event_file import is_event_file
 from trl_lens.runs.files import Location
 from trl_lens.runs.logdir import Logdir
+from trl_lens.runs.name_lists import first_few
 from trl_lens.runs.plain_run import PlainRun
 from trl_lens.runs.progress import progress_bar
 from trl_lens.runs.recording import Recording
@@ -52,8 +53,8 @@ def full_name(wanted: str, names: Collection[str]) -> str:
     if len(found) == 1:
         return found[0]
     if found:
-        raise KeyError(f"Several runs begin with {wanted!r}: {_listed(found)}.")
-    raise KeyError(f"There is no run {wanted!r}. The runs are: {_listed(names)}.")
+        raise KeyError(f"Several runs begin with {wanted!r}: {first_few(found, _MOST_NAMED)}.")
+    raise KeyError(f"There is no run {wanted!r}. The runs are: {first_few(names, _MOST_NAMED)}.")
 
 
 def table_named(name: str) -> Table:
@@ -68,8 +69,3 @@ def _read_file(file: Location) -> Recording:
     run = PlainRun(".")
     run.catch_up({file: file.filesystem.size(file.path)})
     return run.recording
-
-
-def _listed(names: Collection[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(list(names)[:_MOST_NAMED]) + more

@@ -11,7 +11,7 @@ from trl_lens.schema.tables import SCALARS
 
 
 class OtherScalars:
-    """One event file. A scalar belongs to the newest start of its folder that came before it."""
+    """One event file. A scalar belongs to the folder's last launch before it was logged."""
 
     def __init__(self, file: ScalarFile) -> None:
         self.file = file

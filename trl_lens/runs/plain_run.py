@@ -30,7 +30,7 @@ class PlainRun:
                 self._scalars[scalar.tag][scalar.step], has_changed = scalar.value, True
         if has_changed:
             name, files = self.recording.name, self.files.values()
-            # A new file may log old steps again, so it counts as a new start.
+            # A new file may log old steps again, so it counts as a new launch.
             start = Start(name, int(max((file.first_time for file in files), default=0) * 1e9))
             segment = OpenSegment(start, frames_of(self._scalars))
             segment.written_at = max((file.last_time for file in files), default=0.0)

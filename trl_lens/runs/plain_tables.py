@@ -42,7 +42,7 @@ _EVALUATION = re.compile("^(?:eval|val|valid|validation)[_/]")
 
 
 def frames_of(scalars: Scalars) -> list[Frame]:
-    """All of them in `scalars`, and those with a known name in the table that has that figure."""
+    """All of them in `scalars`, and those with a known name in the table that has that metric."""
     named: Scalars = {}
     # The shortest first, since the Trainer's train/train_loss is a summary and not train/loss.
     for tag in sorted(scalars, key=len):
@@ -64,7 +64,7 @@ def scalar_frame(tag: str, numbers: Mapping[int, float]) -> Frame:
 
 
 def is_known(name: str) -> bool:
-    """Whether a table takes the figure that a Trainer logs under this name."""
+    """Whether a table takes the metric that a Trainer logs under this name."""
     known = (alias for table in _COLUMNS.values() for names in table.values() for alias in names)
     is_extra = name in (*_METRICS, "reward_std") or name.startswith("rewards/")
     return name in known or is_extra or _is_evaluation(name)
@@ -99,7 +99,7 @@ def _frames(named: Mapping[str, Mapping[int, float]]) -> Iterator[Frame]:
 
 
 def _fill_in_older_figures(named: Scalars) -> None:
-    """In older logs, ties show as a spread of 0, and truncation as a length that sticks."""
+    """Older logs show equal rewards as a spread of 0, and truncation as a constant length."""
     if "reward_std" in named:
         ties = {step: float(spread == 0) for step, spread in named["reward_std"].items()}
         named.setdefault("frac_reward_zero_std", ties)

@@ -1,4 +1,4 @@
-"""One run's segments, joined across its starts."""
+"""One run's segments, joined across its launches."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ class Recording:
         self.touched_at: float | None = None
         """When one of its event files was last modified, if that is known."""
         self.folders: Mapping[Start, str] = {}
-        """The folder that each start wrote to, relative to the log directory."""
+        """The folder that each launch wrote to, relative to the log directory."""
         self.version = 0
         """Grows whenever frames are added, so that it can key a cache."""
         self.segments: Sequence[Segment] = ()
@@ -39,7 +39,7 @@ class Recording:
 
     @property
     def settings(self) -> dict[str, str]:
-        """As its newest start has them."""
+        """As of its newest launch."""
         return {
             name: value
             for frame in self.stream(SETTINGS)
@@ -63,7 +63,7 @@ class Recording:
     ) -> Iterator[tuple[Segment, Span]]:
         """The segments that have some of these steps, each with the steps that count in it.
 
-        A step that a later start did again counts once, as the later start did it.
+        A step that was repeated after a resume counts once, with the later values.
         """
         wanted = Span(first or 0, _LAST_POSSIBLE if last is None else last)
         for segment in self.segments:

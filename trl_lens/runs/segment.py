@@ -30,7 +30,7 @@ class Note(NamedTuple):
 
 
 class Segment:
-    """Frames of one start, in the order recorded."""
+    """Frames of one launch, in the order recorded."""
 
     start: Start
     spans: Mapping[str, Span]

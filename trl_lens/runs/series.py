@@ -31,11 +31,27 @@ class _Stored(NamedTuple):
     places: list[int]
 
 
+class _GroupingCache:
+    def __init__(self, layers: Layers) -> None:
+        self._layers = layers
+        self._selected: LRUCache[Hashable, Grouping] = LRUCache(_KEPT_GROUPINGS)
+        self._stored: LRUCache[Hashable, list[Grouping]] = LRUCache(_KEPT_GROUPINGS)
+
+    def selected(self, layout: Frame, selection: Selection) -> Grouping:
+        if (key := (layout_of(layout), selection)) not in self._selected:
+            self._selected[key] = Grouping.of(layout, selection, self._layers)
+        return self._selected[key]
+
+    def stored(self, layout: Frame) -> list[Grouping]:
+        if (key := layout_of(layout)) not in self._stored:
+            self._stored[key] = summaries.stored_groupings(layout, self._layers)
+        return self._stored[key]
+
+
 class Series:
     def __init__(self, recording: Recording, layers: Layers) -> None:
         self._recording, self.layers = recording, layers
-        self._groupings: LRUCache[Hashable, Grouping] = LRUCache(_KEPT_GROUPINGS)
-        self._stored: LRUCache[Hashable, list[Grouping]] = LRUCache(_KEPT_GROUPINGS)
+        self._groupings = _GroupingCache(layers)
 
     def keys(self, table: Table, selection: Selection) -> list[Key]:
         """Each once, in the order recorded."""
@@ -44,7 +60,7 @@ class Series:
             for segment, _ in self._recording.covering(table)
             for layout in segment.layouts(table.name)
         }
-        groupings = (self._grouping(layout, selection) for layout in layouts.values())
+        groupings = (self._groupings.selected(layout, selection) for layout in layouts.values())
         return list(dict.fromkeys(key for grouping in groupings for key in grouping.keys))
 
     def least_stride(self, table: Table, selection: Selection, first: int, last: int) -> int:
@@ -52,7 +68,7 @@ class Series:
         indexed = [(s, span) for s, span in covering if isinstance(s, IndexedSegment)]
         if sum(s.bytes_in(table.name, span) for s, span in indexed) <= MOST_BYTES_IN_FULL:
             return 1
-        query, finest = _Query(self, selection, lambda _: True), [1]
+        query, finest = _Query(self._groupings, selection, lambda _: True), [1]
         for segment, _ in indexed:
             for layout in segment.layouts(table.name):
                 strides = (
@@ -82,7 +98,7 @@ class Series:
     ) -> Envelope:
         """The series that `keeps` accepts, in the whole bins that cover `span`."""
         first, last = span.first - (span.first - 1) % stride, span.last + -span.last % stride
-        query, pieces = _Query(self, selection, keeps), list[Envelope]()
+        query, pieces = _Query(self._groupings, selection, keeps), list[Envelope]()
         packed: dict[tuple[Hashable, str, int], list[bytes]] = defaultdict(list)
         layouts: dict[Hashable, Frame] = {}
         for segment, own in self._recording.covering(table, first, last):
@@ -95,7 +111,7 @@ class Series:
                 if own.last >= min(last, segment.spans[table.name].last):
                     packed[layout_of(layout), name, level].append(data)
                     continue
-                # A later start did the rest again, and the bin that has both is read in full.
+                # A later launch repeated the rest, and the bin that has both is read in full.
                 whole = own.last - own.last % level
                 pieces.append(query.unpacked(layout, name, level, data).between(first, whole))
                 rest = Span(max(whole + 1, first), own.last)
@@ -105,28 +121,20 @@ class Series:
             pieces.append(whole_run.between(first, last).binned(stride))
         return joined([piece for piece in pieces if len(piece.steps)], stride)
 
-    def _grouping(self, layout: Frame, selection: Selection) -> Grouping:
-        if (key := (layout_of(layout), selection)) not in self._groupings:
-            self._groupings[key] = Grouping.of(layout, selection, self.layers)
-        return self._groupings[key]
-
-    def _stored_groupings(self, layout: Frame) -> list[Grouping]:
-        if (key := layout_of(layout)) not in self._stored:
-            self._stored[key] = summaries.stored_groupings(layout, self.layers)
-        return self._stored[key]
-
 
 class _Query:
     """What one request needs to know of each layout that it meets."""
 
-    def __init__(self, series: Series, selection: Selection, keeps: Callable[[Key], bool]) -> None:
-        self._series, self._selection, self._keeps = series, selection, keeps
+    def __init__(
+        self, cache: _GroupingCache, selection: Selection, keeps: Callable[[Key], bool]
+    ) -> None:
+        self._cache, self._selection, self._keeps = cache, selection, keeps
         self._groupings: dict[Hashable, Grouping] = {}
         self._stored: dict[Hashable, list[_Stored]] = {}
 
     def grouping(self, layout: Frame) -> Grouping:
         if (key := layout_of(layout)) not in self._groupings:
-            self._groupings[key] = self._series._grouping(layout, self._selection).only(self._keeps)
+            self._groupings[key] = self._cache.selected(layout, self._selection).only(self._keeps)
         return self._groupings[key]
 
     def stored(self, layout: Frame) -> list[_Stored]:
@@ -134,7 +142,7 @@ class _Query:
             wanted = self.grouping(layout)
             self._stored[key] = [
                 _Stored(summaries.name_of(layout, each), len(each.keys), places)
-                for each in self._series._stored_groupings(layout)
+                for each in self._cache.stored(layout)
                 if (places := each.places_of(wanted))
             ]
         return self._stored[key]

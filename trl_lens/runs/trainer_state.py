@@ -44,7 +44,7 @@ def read_state(filesystem: Any, file: str) -> Recording:
         if b'"log_history"' not in filesystem.cat_file(file, end=_HEAD_BYTES):
             raise ValueError(f"{file} is not a {_STATE_FILE}: it does not begin as one.")
         if size > _MOST_BYTES:
-            raise ValueError(f"{file} is over {_MOST_BYTES >> 30} GiB. Name the TensorBoard run.")
+            raise ValueError(f"{file} is over {_MOST_BYTES >> 30} GiB. Use its TensorBoard logs.")
     try:
         state = _State.model_validate(json.loads(filesystem.cat_file(file)))
     except ValidationError as error:
@@ -52,7 +52,7 @@ def read_state(filesystem: Any, file: str) -> Recording:
         place = ".".join(map(str, problem["loc"])) or "its top level"
         raise ValueError(f"{file} is not a {_STATE_FILE}: at {place}: {problem['msg']}.") from None
     except MemoryError:
-        raise ValueError(f"{file} is too large for the memory. Name the TensorBoard run.") from None
+        raise ValueError(f"{file} does not fit in memory. Use its TensorBoard logs.") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not valid JSON: {error}.") from None
     scalars: Scalars = defaultdict(dict)
@@ -76,7 +76,7 @@ def read_state(filesystem: Any, file: str) -> Recording:
 
 
 def _tag(name: str) -> str:
-    """As the Trainer names the figure in TensorBoard."""
+    """As the Trainer names the metric in TensorBoard."""
     prefix, _, rest = name.partition("_")
     return f"{prefix}/{rest}" if prefix in ("eval", "test") and rest else f"train/{name}"
 

@@ -41,7 +41,7 @@ class Check(StrEnum):
     GRADIENT_NOT_CLEARED = auto()
     # Modules.
     DROPS_NEARLY_ALL = auto()
-    # Questions to the model.
+    # Perturbations of the input.
     SEES_LATER_TOKENS = auto()
     SEES_PADDING = auto()
     SEES_OTHER_DOCUMENTS = auto()
@@ -50,7 +50,7 @@ class Check(StrEnum):
 
 
 class Fact(NamedTuple):
-    """So many of so many have the fault."""
+    """`found` of `among` items have the fault."""
 
     check: str
     found: Any

@@ -250,7 +250,7 @@ FORECAST = Table(
 )
 NOT_MEASURED = Table("not_measured", what=TEXT, reason=TEXT)
 
-# A trial of a search.
+# A trial of a sweep.
 TRIAL = Table(
     "trial",
     sweep=TEXT,
@@ -268,4 +268,4 @@ TRIAL_SETTINGS = Table(
 TABLES = {table.name: table for table in list(globals().values()) if isinstance(table, Table)}
 
 WHOLE_MODEL = "all"
-"""The `block` or `group` of a row that speaks of every trainable parameter."""
+"""The `block` or `group` of a row that covers every trainable parameter."""

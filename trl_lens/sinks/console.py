@@ -4,18 +4,18 @@ import sys
 
 from tqdm.auto import tqdm
 
-from trl_lens.diagnosis import prose
+from trl_lens.diagnosis import formatting
 from trl_lens.diagnosis.audit import AUDIT_RULES
 from trl_lens.diagnosis.diagnosis import Diagnosis
 from trl_lens.diagnosis.finding import Finding, Severity
 
 
 def announce(finding: Finding) -> None:
-    _say(prose.paragraph(finding))
+    _say(formatting.paragraph(finding))
 
 
 def tell_audit(diagnosis: Diagnosis) -> None:
-    """A run with a fault has been told already. Another rule's remark is no fault."""
+    """Silent if a fault was reported already. An `info` finding of another rule is no fault."""
     checked = [what for rule, what in AUDIT_RULES.items() if rule not in diagnosis.not_checked]
     is_told = any(f.rule in AUDIT_RULES or f.severity != Severity.INFO for f in diagnosis.findings)
     # Any run has a learning rate, so that alone is no audit.
@@ -24,8 +24,8 @@ def tell_audit(diagnosis: Diagnosis) -> None:
 
 
 def summarise(diagnosis: Diagnosis) -> None:
-    lines = [*diagnosis.verdict_lines(), *map(prose.headline, diagnosis.findings)]
-    _say("\n  ".join(lines + diagnosis.outlook_lines(with_reason=False)))
+    lines = [*diagnosis.verdict_lines(), *map(formatting.headline, diagnosis.findings)]
+    _say("\n  ".join(lines + diagnosis.forecast_lines(with_reason=False)))
 
 
 def tell_cost(lens: float, training: float, closing: float, excess: str) -> None:

@@ -1,4 +1,4 @@
-"""Decides when a tracker is sent what, and keeps its failures out of training."""
+"""Decides what is sent to a tracker and when, and keeps its failures out of training."""
 
 import time
 from collections.abc import Callable, Sequence

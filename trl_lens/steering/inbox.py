@@ -1,4 +1,4 @@
-"""A folder that exists while a start of a run takes orders. Each order is a file in it."""
+"""A folder that exists while a launch of a run takes orders. Each order is a file in it."""
 
 import shutil
 import time
@@ -21,7 +21,7 @@ class NotListeningError(ValueError):
 
 
 class Inbox:
-    """Each start has its own, so an order that a crash left unread never reaches a resumed run."""
+    """Each launch has its own, so an order left unread by a crash never reaches a resumed run."""
 
     def __init__(self, folder: Path, start: Start) -> None:
         self._path = folder / SUBFOLDER / f"orders.{start.time_ns}"
@@ -49,7 +49,7 @@ class Inbox:
 
 
 def send(logdir: str, run: Recording, order: Order) -> None:
-    """Leave `order` for the newest start of `run`, which was read from `logdir`."""
+    """Leave `order` for the newest launch of `run`, which was read from `logdir`."""
     if is_url(logdir):
         raise NotListeningError("Orders are files, so they need the run's folder on a disk.")
     if not (state := state_of(run)).is_live:

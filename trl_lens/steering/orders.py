@@ -6,12 +6,12 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 RATE_SCALE = "trl_lens_rate_scale"
-"""The key, in each of the optimiser's groups, of what its scheduled rate is multiplied by.
+"""The key, in each parameter group, of the factor on its scheduled learning rate.
 
 It is kept there so that checkpoints carry it.
 """
 
-# One order may not do more than this to the rate, which catches a slip of the keyboard.
+# One order may not scale the learning rate by more than this, which catches typing errors.
 _LARGEST_FACTOR = 100
 
 

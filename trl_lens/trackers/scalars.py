@@ -11,7 +11,7 @@ from trl_lens.schema import tables
 from trl_lens.schema.frames import Floats, Frame, is_missing
 
 MAXIMUM = "_max"
-"""Ends the key of a figure's largest value since the last row."""
+"""Ends the key of a metric's largest value since the last row."""
 
 _WITH_A_MAXIMUM = ("lens/loss", "lens/grad_norm", "lens/update_ratio")
 _MOST_GROUPS = 12
@@ -30,7 +30,7 @@ class ScalarWindow:
     def __init__(self) -> None:
         self.step = 0
         self.has_sample = False
-        """Whether the newest step has figures that not every step has."""
+        """Whether the newest step has metrics that not every step has."""
         self._of_this_step: dict[str, float] = {}
         self._of_the_window: dict[str, float] = {}
         self._groups = _BlockGroups(())

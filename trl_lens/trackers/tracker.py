@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
 from trl_lens.diagnosis.finding import Finding
-from trl_lens.diagnosis.prose import printable
+from trl_lens.diagnosis.formatting import printable
 from trl_lens.trackers.publication import Publication
 from trl_lens.trackers.scalars import Row, ScalarWindow
 

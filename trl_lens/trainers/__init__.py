@@ -1,1 +1,5 @@
-"""All that knows the insides of transformers, TRL, Accelerate or DeepSpeed."""
+"""Drives a `Lens` from a transformers or TRL trainer, and so depends on their internals.
+
+Other code that does is in `anatomy/kernels.py`, `training/wrappers.py`, `training/zero.py`,
+`checkpoints/` and `tuning/`, among others.
+"""

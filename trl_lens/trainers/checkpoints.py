@@ -7,7 +7,7 @@ from transformers import Trainer, TrainerControl
 from trl_lens.numerics.stacking import norms
 from trl_lens.recorder.recorder import Recorder
 from trl_lens.sinks.sink import logger
-from trl_lens.trainers.starts import note_weights
+from trl_lens.trainers.initial_state import note_weights
 from trl_lens.training import wrappers
 
 
@@ -25,13 +25,13 @@ class CheckpointGuard:
             broken = may_save and self._weights_are_broken()
             reason = recorder.reason_to_stop("The weights are not finite." if broken else None)
             self._stopped = reason is not None
-            if reason and recorder.dispatcher.speaks:
+            if reason and recorder.dispatcher.is_main_rank:
                 logger.warning("trl-lens: stop_on_critical ends the run, unsaved. %s", reason)
         if self._stopped:
             control.should_training_stop = True
             control.should_save = control.should_evaluate = False
         elif may_save:
-            # Without the note, a later resume has one figure less to be checked by.
+            # Without the note, a later resume cannot check its weights against the saved ones.
             with suppress(Exception):
                 note_weights(trainer.state, trainer.model_wrapped)
 

@@ -25,7 +25,7 @@ def fine_tune(
     micro_batches: int,
     **settings: Unpack[Arguments],
 ) -> None:
-    """With LoRA, on four rows a step."""
+    """With LoRA, on four rows per step."""
     transformers.logging.disable_progress_bar()
     transformers.set_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

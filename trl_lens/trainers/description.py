@@ -18,7 +18,7 @@ from trl_lens.runs.files import is_url
 from trl_lens.settings import Settings
 from trl_lens.sinks.sink import logger
 from trl_lens.trainers.data import data_of, has_pairs, tokenizer_of
-from trl_lens.trainers.starts import start_frames
+from trl_lens.trainers.initial_state import start_frames
 from trl_lens.training import wrappers
 from trl_lens.training.data import DataSetup, InUse
 from trl_lens.training.setup import Setup, default_folder
@@ -74,7 +74,7 @@ def checkpoint_of(trainer: Trainer) -> Path:
 def claim_run(trainer: Trainer, retried: str | None) -> str:
     """The run's id: that of the attempt that is `retried`, or the checkpoint's, or a new one.
 
-    A start that writes elsewhere than its checkpoint is a fork, and so a new run. The id is kept as
+    A resume that writes to another folder is a fork, and so a new run. The id is kept as
     plain JSON: an `ExportableState` would crash the next save after resuming from a checkpoint made
     without the lens.
     """

@@ -42,7 +42,7 @@ class MicroBatches:
     def __init__(self, trainer: Trainer, probe_batch: Mapping[str, Any] | None) -> None:
         self._trainer = trainer
         self._probe_batch = None if probe_batch is None else trainer._prepare_input(probe_batch)
-        # Surfaces share the first batch, so that they compare. A rollout goes stale instead.
+        # Surfaces share the first batch, so that they are comparable. A rollout would go stale.
         self._rollout = (
             LatestRollout() if probe_batch is None and is_policy_trainer(trainer) else None
         )

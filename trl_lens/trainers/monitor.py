@@ -35,28 +35,28 @@ class _Training(NamedTuple):
 class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
     """Records a transformers or TRL trainer: `Trainer(..., callbacks=[TrainingMonitor()])`.
 
-    Each setting also comes from `TRL_LENS_<NAME>`; an argument wins. A wrong one raises a
-    `ValueError` before the first step, and nothing else ever raises.
+    Each setting can also be given as `TRL_LENS_<NAME>`, and an argument takes precedence. An
+    invalid setting raises a `ValueError` before the first step. Nothing else ever raises.
 
     Args:
-        plot_frequency: The steps between loss surfaces. By default, they are drawn as often as
-            `time_budget` allows. One is always drawn at the end.
-        enable_3d: `False` leaves out the surfaces and the curvature.
+        plot_frequency: The number of steps between loss surfaces. By default, they are drawn as
+            often as `time_budget` allows. One is always drawn at the end.
+        enable_3d: `False` turns off the loss surfaces and the curvature measurement.
         save_path: The run's folder, or a bucket's URL. By default, it is the Trainer's TensorBoard
-            run, and for `Lens` a new folder under `runs/`.
-        sample_every: The steps between measurements of the updates, the heads and the residual
-            stream. Step 1 is always sampled.
-        time_budget: The share of the training time that the lens may add, on top of 10 seconds.
-            It says so if it takes more.
-        snapshot_budget_gib: The host memory for copies of the weights. By default it is 4 GiB, or
-            more for a large model.
+            folder, and for `Lens` a new folder under `runs/`.
+        sample_every: The number of steps between measurements of the weight updates, the attention
+            heads and the residual stream. Step 1 is always sampled.
+        time_budget: The share of the training time that trl-lens may add, on top of 10 seconds.
+            It tells you if it takes more.
+        snapshot_budget_gib: The host memory that copies of the weights may use. By default it is
+            4 GiB, or more for a large model.
         blocks: A pattern such as `transformer.h.{layer}`, if the model's blocks are not found.
         probe_batch: The collated batch on which surfaces are drawn. By default, it is one that
             training has used, or a part of it.
         stop_on_critical: End the run at a critical finding, without saving a checkpoint.
         keep_text: Record the text of the first batch, of a batch that caused a spike or a NaN,
-            and of three completions a step.
-        allow_control: Obey `trl-lens control` and the orders from the tab.
+            and of three completions per step.
+        allow_control: Accept orders from `trl-lens control` and from the Lens tab.
     """
 
     def __init__(self, **settings: Unpack[Arguments]) -> None:
@@ -109,12 +109,12 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
 
     def on_evaluate(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if self._recorder:
-            self._recorder.clock.restart()
+            self._recorder.timer.restart()
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if self._recorder and self._training:
             self._recorder.checkpointed(checkpoint_of(self._training.trainer))
-            self._recorder.clock.restart()
+            self._recorder.timer.restart()
 
     def on_push_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         keep_out_of_uploads()  # A monitor that was unpickled in this process has not done so.

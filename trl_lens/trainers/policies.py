@@ -34,7 +34,7 @@ def is_policy_trainer(trainer: Trainer) -> bool:
 
 
 class LatestRollout:
-    """The newest rollout with a signal. One whose rewards are all tied has a flat loss."""
+    """The newest rollout with a signal. If all groups have equal rewards, the loss is flat."""
 
     def __init__(self) -> None:
         self._kept: Mapping[str, Any] | None = None
@@ -94,7 +94,7 @@ def _with_samplers_gap(batch: Mapping[str, Any], old: Tensor | None) -> dict[str
 
 
 class PolicyFigures:
-    """Reads one step's figures from the lists that the trainer averages for its log."""
+    """Reads one step's metrics from the lists that the trainer averages for its log."""
 
     def __init__(self, trainer: Trainer) -> None:
         metrics = getattr(trainer, "_metrics", None)

@@ -122,7 +122,7 @@ class TrainerWatch:
 
 
 def _steered_rate(trainer: Trainer, original: Callable[[], Any]) -> Any:
-    """The Trainer logs the scheduler's learning rate, which `scale-lr` leaves as it is."""
+    """The Trainer logs the scheduler's learning rate, which `scale-lr` does not change."""
     first_group: Mapping[str, Any] = next(iter(getattr(trainer.optimizer, "param_groups", ())), {})
     return original() * first_group[RATE_SCALE] if RATE_SCALE in first_group else original()
 

@@ -1,4 +1,4 @@
-"""What a run that goes on has got back from its checkpoint."""
+"""What a resumed run has restored from its checkpoint."""
 
 from collections.abc import Sequence
 

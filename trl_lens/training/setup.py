@@ -29,7 +29,7 @@ class Setup:
     folder: Path | str
     """Text is a URL."""
     run_id: str | None
-    """`None` goes on with the newest run in `folder`."""
+    """`None` continues the newest run in `folder`."""
     steps_done: int = 0
     description: Mapping[str, object] = field(default_factory=dict)
     """The run's own settings, for the `settings` table."""
@@ -49,7 +49,7 @@ class Setup:
     storage: Storage = field(default_factory=Storage)
     compiled: bool = False
     checkpoint: Path | None = None
-    """The folder that a resumed run goes on from."""
+    """The folder that the run resumes from."""
 
     @property
     def parameter_groups(self) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from trl_lens.runs.name_lists import first_few
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import NOT_MEASURED
 from trl_lens.training.model_calls import ModelCall
@@ -80,9 +81,9 @@ class Batch:
     probe_replay: Replay | str
     """The batch for surfaces, or why there is none."""
     policy: Mapping[str, float] = field(default_factory=dict)
-    """Figures for the `policy` table, by column."""
+    """Metrics for the `policy` table, by column."""
     preferences: Mapping[str, float] = field(default_factory=dict)
-    """Figures for the `preferences` table, by column."""
+    """Metrics for the `preferences` table, by column."""
     rollouts: Sequence[Rollout] = ()
     """Those that were generated in this step."""
 
@@ -121,11 +122,10 @@ class Step:
     calls: Sequence[ModelCall] = ()
 
     def gap(self, what: str, reason: str) -> Frame:
-        """Says why `what`, a table or a `table.column`, was not measured."""
+        """A `not_measured` row that says why `what`, a table or `table.column`, is missing."""
         return NOT_MEASURED.at(self.number, what=what, reason=reason)
 
     def gap_in(self, places: Sequence[str], what: str, reason: str) -> Iterator[Frame]:
         """A gap that has the same reason in each of `places`, if there are any."""
         if places:
-            others = f" and {len(places) - 1} more" if len(places) > 1 else ""
-            yield self.gap(what, f"{places[0]}{others}: {reason}.")
+            yield self.gap(what, f"{first_few(places, 1)}: {reason}.")

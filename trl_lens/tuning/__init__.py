@@ -1,1 +1,1 @@
-"""A search over settings, in which each trial is an ordinary run."""
+"""A hyperparameter sweep, in which each trial is an ordinary run."""

@@ -1,4 +1,4 @@
-"""The figure by which trials are judged."""
+"""The metric by which trials are compared."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -25,7 +25,7 @@ class Goal:
     @classmethod
     def of(cls, metric: str, direction: Direction | None) -> Self:
         if not isinstance(metric, str) or not metric:
-            raise SettingError(f"metric={metric!r} is not valid: it must name a logged figure.")
+            raise SettingError(f"metric={metric!r} is not valid: it must name a logged metric.")
         if direction not in (None, "minimize", "maximize"):
             raise SettingError(f'direction={direction!r} is not "minimize" or "maximize".')
         metric = metric.removeprefix("train/").replace("eval/", "eval_", 1)
@@ -44,7 +44,7 @@ class Goal:
         if self._is_evaluated and trainer.eval_dataset is None:
             raise SettingError(
                 f"metric={self.metric!r} needs a trainer with an eval_dataset. Give it one, or "
-                'choose a figure of training, such as metric="train_loss".'
+                'choose a training metric, such as metric="train_loss".'
             )
 
     def value(self, trainer: Trainer) -> float:

@@ -1,4 +1,4 @@
-"""What a trial's run says of the search."""
+"""What a trial's run records about the sweep."""
 
 import time
 import uuid
@@ -46,7 +46,7 @@ def trial_frames(
 
 
 def record_ending(folder: Path, study: Study, trial: AnyTrial, ending: Ending) -> None:
-    """Add it to the trial's run, as one more start. A trial that never trained gets a run too."""
+    """Add it to the trial's run, as one more launch. A trial that never trained gets a run."""
     run_id, step = uuid.uuid4().hex, 0
     if recording := Logdir(folder).refresh().get("."):
         run_id, step = recording.starts[0].run_id, RunView(recording).last_step

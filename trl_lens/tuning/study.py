@@ -35,7 +35,7 @@ class Ending:
     outcome: Literal["running", "finished", "stopped", "crashed", "interrupted"]
     reason: str = ""
     value: float | None = None
-    """The goal's figure. Of a trial that was stopped, its forecast, if that is why."""
+    """The goal's metric. For a trial that was stopped because of its forecast, that forecast."""
     level: float | None = None
     """Where the curve that is forecast ended."""
 
@@ -58,8 +58,8 @@ class Study:
             self._study.set_user_attr("definition", own)
         elif changed := sorted(n for n in own | earlier if own.get(n) != earlier.get(n)):
             raise SettingError(
-                f"The search {name!r} exists, and differs in {', '.join(changed)}. "
-                "Use a new logdir for a new search."
+                f"The sweep {name!r} already exists, and differs in {', '.join(changed)}. Use a "
+                "new logdir for a new sweep."
             )
 
     @property
@@ -80,7 +80,7 @@ class Study:
             return None
         process = psutil.Process()
         trial.set_user_attr("worker", [socket.gethostname(), process.pid, process.create_time()])
-        # A seed for each place: a search that is resumed draws what it would have drawn.
+        # A seed for each place: a sweep that is resumed draws what it would have drawn.
         own_seed = random.Random(f"{seed} {place}").getrandbits(32)
         random.Random(seed).shuffle(grid)
         samplers: dict[Sampler, BaseSampler] = {
@@ -104,7 +104,7 @@ class Study:
             # Also for a crash: TPE would forget a failed trial, and run out of memory again.
             self._study.tell(trial, state=TrialState.PRUNED)
 
-    def retry_the_dead(self) -> Iterator[FrozenTrial]:
+    def retry_dead_trials(self) -> Iterator[FrozenTrial]:
         """Queue the settings of each trial whose process is gone, and yield that trial."""
         for trial in self._trials(TrialState.RUNNING):
             with suppress(ValueError, UpdateFinishedTrialError):  # Another process came first.
@@ -112,8 +112,8 @@ class Study:
                     self._retry(trial.number, trial.params)
                     yield trial
 
-    def bar(self) -> float | None:
-        """What a trial's curve must reach, for it to have a chance against the best so far."""
+    def pruning_threshold(self) -> float | None:
+        """What a trial's curve must reach to have a chance against the best trial so far."""
         if (best := self.best) is None or self.goal.forecast_metric is None:
             return None
         # The worse of the two, since a best trial that overfits is no measure for the others.

@@ -1,4 +1,4 @@
-"""A search's result on the console and in W&B."""
+"""A sweep's result on the console and in W&B."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -36,15 +36,15 @@ def reports_to_wandb(trainer: Trainer) -> bool:
 
 def start_wandb_run(trainer: Trainer, group: str, name: str, values: Mapping[str, Any]) -> Any:
     """The Trainer's callback joins a run that it finds."""
-    wandb = require("wandb", extra="wandb", by="A search in W&B")
+    wandb = require("wandb", extra="wandb", by="A sweep in W&B")
     project = wandb.setup().settings.project or trainer.args.project
     config = {f"sweep/{setting}": value for setting, value in values.items()}
     return wandb.init(project=project, group=group, job_type="trial", name=name, config=config)
 
 
 def log_summary(dashboard: Dashboard, sweep: Sweep, project: str) -> None:
-    """One more run in the group, with the charts of the whole search."""
-    wandb = require("wandb", extra="wandb", by="A search in W&B")
+    """One more run in the group, with the charts of the whole sweep."""
+    wandb = require("wandb", extra="wandb", by="A sweep in W&B")
     row = {
         f"lens/{chart.name}": wandb.Plotly(plotly_figure(figure))
         for chart in SWEEP_PAGE.charts

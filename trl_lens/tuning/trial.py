@@ -1,4 +1,4 @@
-"""Trains one trial, and ends it early if it is hopeless."""
+"""Trains one trial, and stops it early if it cannot beat the best one."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ import numpy as np
 from transformers import Trainer, TrainerState
 from transformers.integrations.integration_utils import TensorBoardCallback
 
-from trl_lens.diagnosis.course import course_of, metric_of
+from trl_lens.diagnosis.extrapolation import estimate_of
 from trl_lens.diagnosis.finding import NotCheckedError
-from trl_lens.diagnosis.forecast import forecast_of
 from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.learning_curve import learning_curve_of, metric_of
 from trl_lens.schema.frames import Frame
 from trl_lens.trainers.monitor import TrainingMonitor, leading_monitor
 from trl_lens.tuning.goal import Goal
@@ -28,11 +28,11 @@ _STEPS_BETWEEN_LOOKS = 5
 
 
 def train_trial(
-    trainer: Trainer, folder: Path, goal: Goal, bar: float | None, opening: Sequence[Frame]
+    trainer: Trainer, folder: Path, goal: Goal, threshold: float | None, opening: Sequence[Frame]
 ) -> Ending:
-    """`bar` is what the forecast must allow for. `opening` goes into the run at its start."""
+    """The forecast must be able to reach `threshold`. `opening` is written at the run's start."""
     goal.check(trainer)
-    monitor = _TrialMonitor(goal, bar, opening)
+    monitor = _TrialMonitor(goal, threshold, opening)
     if given := leading_monitor(trainer):
         monitor._settings = given._settings
     monitor._settings = monitor._settings.model_copy(update={"save_path": folder})
@@ -53,11 +53,11 @@ def train_trial(
 
 
 class _TrialMonitor(TrainingMonitor):
-    def __init__(self, goal: Goal, bar: float | None, opening: Sequence[Frame]) -> None:
+    def __init__(self, goal: Goal, threshold: float | None, opening: Sequence[Frame]) -> None:
         super().__init__()
         self.verdict: Ending | None = None
         self.level: float | None = None
-        self._goal, self._bar, self._opening = goal, bar, opening
+        self._goal, self._threshold, self._opening = goal, threshold, opening
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         super().on_step_begin(args, state, control)
@@ -85,18 +85,21 @@ class _TrialMonitor(TrainingMonitor):
         if state.global_step >= state.max_steps:
             if len(values := history.curves[metric].points().values):
                 self.level = float(values[-math.ceil(_SHARE_AVERAGED * len(values)) :].mean())
-        elif self._bar is not None and not state.global_step % _STEPS_BETWEEN_LOOKS:
+        elif self._threshold is not None and not state.global_step % _STEPS_BETWEEN_LOOKS:
             with suppress(NotCheckedError), np.errstate(all="ignore"):
-                return self._if_hopeless(history, state.global_step / state.max_steps, self._bar)
+                return self._prune(history, state.global_step / state.max_steps, self._threshold)
         return None
 
-    def _if_hopeless(self, history: History, share_done: float, bar: float) -> Ending | None:
+    def _prune(self, history: History, share_done: float, threshold: float) -> Ending | None:
         if share_done < _LEAST_SHARE:
             return None
-        estimate, sign = forecast_of(history, course_of(history)), self._goal.sign
+        estimate, sign = estimate_of(history, learning_curve_of(history)), self._goal.sign
         good_end = estimate.low if sign > 0 else estimate.high
-        hope = good_end + _WIDENING * (1 - share_done) * (good_end - estimate.value)
-        if sign * hope <= sign * bar:
+        best_case = good_end + _WIDENING * (1 - share_done) * (good_end - estimate.value)
+        if sign * best_case <= sign * threshold:
             return None
-        heading = f"Its {self._goal.forecast_metric} was heading for {hope:.4g} at best"
-        return Ending("stopped", f"{heading}, against {bar:.4g}.", estimate.value)
+        reason = (
+            f"Its {self._goal.forecast_metric} was heading for {best_case:.4g} at best, and the "
+            f"best trial reached {threshold:.4g}."
+        )
+        return Ending("stopped", reason, estimate.value)

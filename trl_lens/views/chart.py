@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
+from trl_lens.views.draw_context import Drawing
 from trl_lens.views.run_view import RunView
-from trl_lens.views.scene import Drawing
 from trl_lens.views.wire import Scope
 
 _MOST_PARTS = 200

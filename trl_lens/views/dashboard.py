@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from trl_lens.runs.recording import Recording
 from trl_lens.views.charts import CHARTS, PAGES
 from trl_lens.views.details import details_of, view_of
+from trl_lens.views.draw_context import DrawContext, NothingToDrawError
 from trl_lens.views.gaps import why_not
 from trl_lens.views.listings import index_of
 from trl_lens.views.run_view import RunView
-from trl_lens.views.scene import NothingToDrawError, Scene
 from trl_lens.views.wire import Card, Details, Index, Panel, Query, Sheet
 
 
@@ -56,18 +56,19 @@ class Dashboard:
         chart = CHARTS[name]
         names = query.runs if chart.scope in ("overlay", "pair") else query.runs[:1]
         runs = [self.run(run) for run in dict.fromkeys(names)]
-        scene = Scene(runs, query, list(self.runs.values()), overlays=chart.scope == "overlay")
-        scene.context["run"] = scene.run.name
-        try:
-            if (figure := chart.drawing.draw(scene)) is None:
-                raise NothingToDrawError(why_not(scene.run, chart.drawing.table))
-        except NothingToDrawError as reason:
-            return Panel(None, [str(reason)], scene.choices, scene.step, scene.stride)
-        if isinstance(figure, Sheet):
-            return Panel(None, scene.notes, scene.choices, scene.step, None, figure, scene.context)
-        return Panel(
-            figure, scene.notes, scene.choices, scene.step, scene.stride, None, scene.context
+        context = DrawContext(
+            runs, query, list(self.runs.values()), overlays=chart.scope == "overlay"
         )
+        context.export_fields["run"] = context.run.name
+        try:
+            if (figure := chart.drawing.draw(context)) is None:
+                raise NothingToDrawError(why_not(context.run, chart.drawing.table))
+        except NothingToDrawError as reason:
+            return Panel(None, [str(reason)], context.choices, context.step, context.stride)
+        shared = context.notes, context.choices, context.step
+        if isinstance(figure, Sheet):
+            return Panel(None, *shared, None, figure, context.export_fields)
+        return Panel(figure, *shared, context.stride, None, context.export_fields)
 
     def run(self, name: str) -> RunView:
         if name not in self.runs:

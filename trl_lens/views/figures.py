@@ -80,11 +80,6 @@ def brief(number: float, digits: int = 3) -> str:
     return f"{number:.{digits}g}"
 
 
-def some(names: Sequence[str], most: int = 3) -> str:
-    """The first few, and how many more there are."""
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
-
-
 def spaced(count: int, most: int) -> list[int]:
     """At most `most` evenly spaced positions among `count`."""
     return list(range(0, count, max(1, math.ceil(count / most))))

@@ -14,9 +14,9 @@ _NUMBERS = ("final_step", "value", "low", "high")
 def forecast_of(run: RunView) -> Forecast | None:
     record = latest(run, tables.FORECAST)
     if run.plain_diagnosis and (diagnosis := run.plain_diagnosis.result):
-        outlook = diagnosis.outlook
-        record = {name: getattr(outlook, name) for name in tables.FORECAST.columns}
-        record |= {"step": diagnosis.step, "trend": outlook.trend or ""}
+        forecast = diagnosis.forecast
+        record = {name: getattr(forecast, name) for name in tables.FORECAST.columns}
+        record |= {"step": diagnosis.step, "trend": forecast.trend or ""}
     if record is None:
         return None
     record |= {name: None for name in _NUMBERS if not math.isfinite(record[name] or 0)}

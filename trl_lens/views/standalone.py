@@ -33,8 +33,8 @@ def titled(chart: Chart, part: str, panel: Panel) -> Json:
         trace["meta"] = {key: tag for key, tag in trace["meta"].items() if key in ("role", "log")}
     shown = [f"{c.key} {c.chosen}" for c in panel.choices if c.key != "surface"]
     shown += [] if panel.step is None else [f"step {panel.step:,}"]
-    remarks = [chart.reading, *panel.notes, f"Shown: {', '.join(shown)}." if shown else ""]
-    lines = [text(line) for line in textwrap.wrap(" ".join(remarks), _LETTERS_IN_A_LINE)]
+    notes = [chart.reading, *panel.notes, f"Shown: {', '.join(shown)}." if shown else ""]
+    lines = [text(line) for line in textwrap.wrap(" ".join(notes), _LETTERS_IN_A_LINE)]
     small = "".join(f'<br><span style="font-size: 11px">{line}</span>' for line in lines)
     layout = figure["layout"]
     layout["title"] = {

@@ -1,15 +1,15 @@
 """The axis that charts along the steps share, and the events that are marked on it."""
 
 from trl_lens.schema.tables import EVENTS
+from trl_lens.views.draw_context import DrawContext
 from trl_lens.views.figures import NEUTRAL, Json, axis, text
-from trl_lens.views.scene import Scene
 
 _MOST_MARKS = 12
 _UNMARKED_EVENTS = ("checkpoint", "finished")
 
 
-def step_axis(scene: Scene) -> Json:
-    first, last = scene.span
+def step_axis(context: DrawContext) -> Json:
+    first, last = context.span
     # Half a step more, so that the last column of a map is whole.
     return axis("step", range=[first, last + 0.5], exponentformat="SI", hoverformat=",.0f")
 
@@ -19,10 +19,10 @@ def along_steps(figure_layout: Json) -> Json:
     return figure_layout | {"meta": {"along_steps": True}}
 
 
-def with_events(figure_layout: Json, scene: Scene) -> Json:
+def with_events(figure_layout: Json, context: DrawContext) -> Json:
     """Mark where the run was resumed, was steered or failed."""
-    first, last = scene.span
-    events = scene.run.records(EVENTS)
+    first, last = context.span
+    events = context.run.records(EVENTS)
     marked = [
         event
         for event in events

@@ -1,4 +1,4 @@
-"""Training that is sound and gets nowhere, or somewhere bad."""
+"""Training that is numerically sound, but does not improve or gets worse."""
 
 import random
 from typing import Any

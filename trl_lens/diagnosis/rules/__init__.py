@@ -1,1 +1,1 @@
-"""One rule a file. Each has `judge(history)`, and a docstring that becomes its part of the manual."""
+"""One rule per file. Each has `judge(history)`, and a docstring that the manual publishes."""

@@ -1,8 +1,12 @@
-"""An accumulated loss that is divided by the number of micro-batches too seldom or too often.
+"""With gradient accumulation, the loss is scaled wrongly.
 
-The first accumulated step's loss is N times, or one Nth of, the losses that its micro-batches give
-when replayed alone. Divide by `num_items_in_batch`, or set `loss_is_scaled_for_ga`. It needs a
-Trainer in one process, and does not judge GRPO or RLOO.
+With N micro-batches per step, it fires when the loss of the first accumulated step is N times, or
+1/N of, the losses that its micro-batches give when each is run alone. It allows a factor of 1.3
+either way. It works with a Trainer, and in your own loop if you pass `replay`. It does not check
+GRPO or RLOO.
+
+Divide the loss by `num_items_in_batch`, or set `loss_is_scaled_for_ga` on the trainer. In your own
+loop, divide each loss by N exactly once.
 """
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
@@ -19,7 +23,7 @@ def judge(history: History) -> Finding | None:
     step = int(frame.steps[0])
     at_step = history.recent(STEPS).between(step, step).column("loss")
     if not at_step.size or not own.min() > 0:
-        raise NotCheckedError("The micro-batches' own losses are not all above 0.")
+        raise NotCheckedError("The losses of the single micro-batches are not all above 0.")
     loss = float(at_step[0, 0])
 
     def is_a_mean(value: float) -> bool:
@@ -39,15 +43,19 @@ def judge(history: History) -> Finding | None:
         fix = "The loss is divided twice. Set loss_is_scaled_for_ga = True on the trainer."
     else:
         return None
-    evidence = f"The step's loss is {loss:.4g} and its micro-batches' own average {own.mean():.4g}"
+    evidence = (
+        f"The loss of the step is {loss:.4g}, and the mean loss of its micro-batches is "
+        f"{own.mean():.4g}"
+    )
     if "trainer" in history.settings:
         evidence += f", with gradient_accumulation_steps={count}."
         return Finding(Severity.WARNING, step, message, evidence, fix)
-    # Of a loop of one's own, only what it passes to the lens is known.
+    # In a user's own loop, only what is passed to the lens is known.
     message = f"The losses of a step's {count} micro-batches do not add up to their mean."
     evidence += "."
     fix = (
-        f"Divide each by {count} once, before backward, and pass that to after_backward. If you "
-        "do, training is right: have replay return the loss from before that division."
+        f"Divide each loss by {count} once, before backward, and pass the result to "
+        "after_backward. If you already do, training is correct: make replay return the loss from "
+        "before that division."
     )
     return Finding(Severity.WARNING, step, message, evidence, fix)

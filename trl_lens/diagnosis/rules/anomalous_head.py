@@ -1,12 +1,17 @@
-"""An attention head that has gone its own way.
+"""An attention head behaves very differently from before, or from the other heads.
 
-Pretrained models have heads that are sharp, loud or nearly idle, so a head is held against its own
-past wherever it has one.
+The heads of a pretrained model differ widely, so a head is compared with its own last 5 sampled
+steps where possible. It fires when a head's:
 
-Against its own last samples, a head's largest logit has grown 8 times and passed 50, its entropy
-has fallen from above 1 to under 0.1 nats, or its share of the block's gradient has grown 20 times.
-Or its gradient is under a millionth of its block's largest. Heads that start sharp count only if
-every other head is untrained. Lower the rate, normalise queries and keys, or look for a mask.
+- largest attention logit has grown 8 times and is above 50,
+- largest attention logit is above 50 at the first sampled step, while that of every other head is
+  below 10,
+- attention entropy has fallen from at least 1 nat to below 0.1,
+- gradient norm, relative to the median head of its block, has grown 20 times or is above 300, or
+- gradient norm is below a millionth of the largest in its block.
+
+Lower the learning rate, lengthen the warm-up, or normalise the queries and keys. For a head without
+a gradient, look for a head mask.
 """
 
 from collections.abc import Iterator
@@ -16,7 +21,7 @@ import numpy as np
 
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.stretches import onset
+from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.frames import Floats, Frame
 from trl_lens.schema.tables import HEADS
 
@@ -28,10 +33,10 @@ _LOGIT_GROWTH = 8.0
 _UNTRAINED_LOGIT = 10.0
 _COLLAPSED_NATS, _SHARE_OF_ENTROPY = 0.1, 0.1
 # Against the largest and the median gradient in its block. Pretrained heads differ a hundredfold.
-_DEAD, _LOUD_FROM_THE_START = 1e-6, 300.0
-_LOUDER_THAN_BEFORE = 20.0
+_DEAD, _TIMES_THE_MEDIAN = 1e-6, 300.0
+_GRADIENT_GROWTH = 20.0
 
-_TAME = "Lower the learning rate or raise warmup_steps; normalise queries and keys."
+_STABILISE = "Lower the learning rate or raise warmup_steps, and normalise the queries and keys."
 
 
 @dataclass(frozen=True)
@@ -51,8 +56,8 @@ def judge(history: History) -> Finding | None:
             continue
         # The first, since a head's output disturbs those after it.
         row, figures = rows[0], symptom.figures
-        past = f", and was {np.median(figures[:-1, row]):.3g}" if len(figures) > 1 else ""
-        others = f" {len(rows) - 1} later heads show it too." if len(rows) > 1 else ""
+        past = f", and before it was {np.median(figures[:-1, row]):.3g}" if len(figures) > 1 else ""
+        others = f" Later heads that show it too: {len(rows) - 1}." if len(rows) > 1 else ""
         return Finding(
             Severity.WARNING,
             onset(frame.steps, symptom.shown[:, row]),
@@ -73,24 +78,25 @@ def _symptoms(frame: Frame) -> Iterator[_Symptom]:
     if has_past:
         usual = np.median(np.abs(logits[:-1]), axis=0)
         grown = saturated & (logits > _LOGIT_GROWTH * usual)
-        yield _Symptom(grown, logits, "largest logit", "A head's logits have shot up.", _TAME)
+        message = "A head's attention logits have grown very fast."
+        yield _Symptom(grown, logits, "largest logit", message, _STABILISE)
         limit = np.minimum(_COLLAPSED_NATS, _SHARE_OF_ENTROPY * entropies[:-1].min(axis=0))
         collapsed = (entropies < limit) & (limit == _COLLAPSED_NATS)
         message = "A head's attention has collapsed onto single tokens."
-        yield _Symptom(collapsed, entropies, "entropy", message, _TAME)
+        yield _Symptom(collapsed, entropies, "entropy", message, _STABILISE)
     elif frame.rows > 1 and np.sort(logits[0])[-2] < _UNTRAINED_LOGIT:
         message = "A head's logits are far above every other head's."
         yield _Symptom(saturated, logits, "largest logit", message, "Check how it is initialised.")
     largest, median = _of_block(frame, norms)
     dead, relative = np.isfinite(largest) & (norms < _DEAD * largest), norms / median
     fix = "Look for a head mask, or for zeros in its slice of the output projection."
-    yield _Symptom(dead, norms, "gradient's norm", "A head is dead.", fix)
+    yield _Symptom(dead, norms, "gradient norm", "A head is dead: it gets no gradient.", fix)
     before = np.maximum(np.median(relative[:-1], axis=0), 1) if has_past else np.inf
-    loud = np.isfinite(relative) & (
-        relative > np.minimum(_LOUDER_THAN_BEFORE * before, _LOUD_FROM_THE_START)
+    exploding = np.isfinite(relative) & (
+        relative > np.minimum(_GRADIENT_GROWTH * before, _TIMES_THE_MEDIAN)
     )
     fix = "Check its slice of the output projection, and lower the learning rate or max_grad_norm."
-    yield _Symptom(loud, norms, "gradient's norm", "A head's gradient is running away.", fix)
+    yield _Symptom(exploding, norms, "gradient norm", "A head's gradient is exploding.", fix)
 
 
 def _of_block(frame: Frame, norms: Floats) -> tuple[Floats, Floats]:

@@ -1,8 +1,11 @@
-"""Outputs that move when something changes which they must not see.
+"""The model attends to tokens that should be masked.
 
-Changing later tokens, the padding or another packed document moves the typical hidden state by
-0.1%, or by 3% under 16-bit arithmetic. Encoders, prefixes and image tokens may look ahead. Check
-`attention_mask`, and for packing leave it out.
+In the first step, trl-lens changes the later tokens, the padding or another packed document, and
+runs the model again. It fires when that changes the median hidden state by more than 0.1%, or by
+more than 3% in 16-bit arithmetic. Encoders, prefixes and image tokens are allowed to see later
+tokens.
+
+Check `attention_mask`. With packing, leave it out of the batch.
 """
 
 from trl_lens.diagnosis.finding import Finding, Severity
@@ -20,8 +23,7 @@ _FAULTS = {
         "Packed documents see each other, though position_ids mark them as separate.",
         "one document moved the hidden states of the others",
         "Leave attention_mask out of packed batches and set use_cache=False, or load the model "
-        "with "
-        'attn_implementation="flash_attention_2". If neither helps, set packing=False.',
+        'with attn_implementation="flash_attention_2". If neither helps, set packing=False.',
     ),
     Check.SEES_PADDING: (
         "The model sees the padding, so an example's output depends on its batch.",
@@ -36,6 +38,6 @@ def judge(history: History) -> Finding | None:
     for check, tally in history.audited(*_FAULTS).items():
         if tally.found:
             message, what, fix = _FAULTS[check]
-            evidence = f"In a replay, changing {what} by {tally.detail}."
+            evidence = f"In an extra forward pass, changing {what} by {tally.detail}."
             return Finding(Severity.WARNING, tally.step, message, evidence, fix)
     return None

@@ -1,7 +1,9 @@
-"""So many tokens are clipped that the update is lost.
+"""The policy loss clips so many tokens that much of each update is lost.
 
-Over 4 to 12 records, 10% of the tokens clipped is a remark and 20% a warning. *Plain.* Lower
-`num_iterations` or the learning rate.
+It averages `clip_ratio` over the last 12 records, and needs at least 4. A mean of 10% gives an
+`info` finding, and 20% a warning. It also works on plain logs.
+
+Lower `num_iterations`, `steps_per_generation` or the learning rate, or raise `epsilon`.
 """
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity

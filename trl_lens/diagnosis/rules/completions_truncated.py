@@ -1,20 +1,29 @@
-"""Completions of which most hit the length limit, unless the task rewards them there.
+"""Most completions are cut off at the length limit, and that harms training.
 
-At least 60% of the completions hit the limit, and there is a sign of harm: those that end in time
-earn more, none earns anything, the share has risen, or the limit is long and some do end. *Plain.*
-Raise `max_completion_length`.
+It fires when at least 60% of the completions in the last 10 records reach the limit, and one of
+these holds:
+
+- Completions that end before the limit get higher rewards.
+- The truncated completions get no reward, so the rewards within each group are equal.
+- The truncated share has risen by more than 30 percentage points since the start.
+- The mean length is above 64 tokens, and more than 2% of the completions do end in time.
+
+The last two do not count if ending in time is known to bring no higher reward. It also works on
+plain logs, except for the first condition.
+
+Raise `max_completion_length`, and check that the model's end token is the tokenizer's `eos_token`.
 """
 
 import numpy as np
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.stretches import onset
+from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.tables import GENERATIONS, POLICY
 
 _LEAST_RECORDS, _RECORDS = 3, 10
 _MOST, _RISE = 0.6, 0.3
-# Of the reward with finishing in time, within groups.
+# Limits on the correlation, within groups, between the reward and ending before the limit.
 _FINISHING_PAYS, _FINISHING_DOES_NOT = 0.4, 0.1
 # A limit of a few dozen tokens is a choice. So is one that no completion ever stays within.
 _SHORT, _ALL = 64, 0.98
@@ -32,10 +41,11 @@ def judge(history: History) -> Finding | None:
         Severity.WARNING,
         onset(steps, np.maximum.accumulate(shares) >= _MOST),
         "Most completions are cut off at the length limit.",
-        f"{now:.0%} were in the last {len(shares[-_RECORDS:])} records, at a mean length of "
-        f"{length:.0f} tokens. {harm}",
+        f"{now:.0%} were cut off in the last {len(shares[-_RECORDS:])} records, at a mean length "
+        f"of {length:.0f} tokens. {harm}",
         "Raise max_completion_length, and check that the model's end token is the tokenizer's "
-        "eos_token. If the completions grew, look for a reward that pays for length.",
+        "eos_token. If the completions have grown longer, look for a reward function that favours "
+        "length.",
     )
 
 
@@ -49,14 +59,14 @@ def _harm(history: History, now: float) -> str:
     if finishing > _FINISHING_PAYS:
         return "Those that end in time get higher rewards."
     if _gets_nothing(history):
-        return "They get no reward, so their groups tie."
+        return "They get no reward, so the rewards within each group are equal."
     if finishing < _FINISHING_DOES_NOT:
         return ""
     start = history.series(POLICY, "truncated_share", opening=True).values[:_LEAST_RECORDS].mean()
     if now - start > _RISE:
-        return f"At the start, {start:.0%} were."
+        return f"At the start, {start:.0%} were cut off."
     is_long = history.series(POLICY, "length").values[-1] > _SHORT
-    return "Their ends, where an answer usually is, are lost." if is_long and now < _ALL else ""
+    return "They lose their end, where the answer usually is." if is_long and now < _ALL else ""
 
 
 def _gets_nothing(history: History) -> bool:
@@ -64,7 +74,7 @@ def _gets_nothing(history: History) -> bool:
     shares, rewards = (
         history.recent(POLICY).column(c)[:, 0] for c in ("truncated_share", "reward")
     )
-    is_full, ties = shares >= _ALL, history.tied_shares.values
+    is_full, ties = shares >= _ALL, history.equal_reward_shares.values
     return bool(
         is_full[-_RECORDS:].mean() > 0.5
         and np.mean(rewards[is_full] > 0) < _SELDOM

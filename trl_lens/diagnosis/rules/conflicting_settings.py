@@ -1,8 +1,13 @@
-"""Settings that the trainer accepts, and that can hardly be meant.
+"""A setting is valid, but is almost certainly a mistake.
 
-`greater_is_better` points the wrong way for `metric_for_best_model`, as far as the metric's name
-tells. The Trainer takes any metric whose name does not end in `loss`, such as `wer`, to be better
-when higher. Or a dropout module drops 85% or more.
+It fires when:
+
+- a dropout module has a probability of 0.85 or more, or
+- `greater_is_better` points the wrong way for `metric_for_best_model`, judging by the metric's
+  name. By default, the Trainer assumes that higher is better for any metric whose name does not end
+  in `loss`, such as `wer`.
+
+Set dropout to the share to drop, usually 0.1, or set `greater_is_better` yourself.
 """
 
 import re
@@ -25,8 +30,8 @@ def judge(history: History) -> Finding | None:
                 Severity.WARNING,
                 dropout.step,
                 "Dropout removes nearly all of the activations.",
-                f"It does in {dropout} dropout modules: {dropout.detail}.",
-                "The setting is the share to drop, and not to keep. The usual value is 0.1.",
+                f"This is so in {dropout} dropout modules: {dropout.detail}.",
+                "The setting is the share to drop, not the share to keep. The usual value is 0.1.",
             )
     return _best_is_worst(history)
 
@@ -44,7 +49,7 @@ def _best_is_worst(history: History) -> Finding | None:
     return Finding(
         Severity.WARNING,
         history.step,
-        f"The checkpoint with the worst {metric} will be taken for the best.",
+        f"The checkpoint with the worst {metric} will be chosen as the best.",
         f"From step {history.step}, greater_is_better is {lower}, though a "
         f"{'lower' if lower else 'higher'} {metric} is better.",
         f"Set greater_is_better={higher}.",

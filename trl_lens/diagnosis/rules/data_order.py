@@ -1,8 +1,11 @@
-"""A loss that jumps where data that is read in order turns into data of another kind.
+"""The data is not shuffled, and the loss jumps where one kind of data follows another.
 
-In data that is read in order, the rows' tokens or class labels become 1.5 times rarer in one step,
-and the loss jumps by 15% and stays there for at least 2 steps and 8 rows. It explains what would
-look like a learning rate that is too high. Shuffle the data.
+It fires when the rows are read in order and, within one step, their tokens or class labels become
+1.5 times rarer in the data seen so far. At the same step, the loss must move up or down by at least
+15% and 0.2 nats, and stay at the new level for at least 2 steps and 8 rows. Without this rule, such
+a jump would look like a learning rate that is too high.
+
+Shuffle the data. For a stream, mix its sources with `interleave_datasets`.
 """
 
 from trl_lens.diagnosis.data_changes import recent_change
@@ -24,7 +27,7 @@ def judge(history: History) -> Finding | None:
     return Finding(
         Severity.WARNING,
         change.step,
-        "The loss jumped because the data changed. It is not shuffled.",
+        "The loss jumped because the data changed. The data is not shuffled.",
         f"At step {change.step} the rows' tokens or labels became {change.times_rarer:.2g} times "
         f"rarer in the data so far, and the loss went from {change.loss_before:.3g} to "
         f"{change.loss_after:.3g}.",

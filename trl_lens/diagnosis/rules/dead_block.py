@@ -1,23 +1,25 @@
-"""A block or a branch that adds nothing to the residual stream.
+"""A block, or its attention or MLP branch, adds nothing to the residual stream.
 
-A block's or a branch's `write_ratio` is under 1e-8, and either it has no gradient or it has stayed
-so for 3 samples. A branch that starts at zero by design wakes up and does not count. Look for a
-gate, a mask or weights that were loaded as zeros.
+It fires when the `write_ratio` (the norm of what is added, over the norm of the stream) is below
+1e-8, and either it has been for 3 sampled steps, or the weights have had no gradient for 3 steps. A
+branch that is initialised to zero on purpose gets a gradient and grows, so it does not count.
+
+Look for a gate or a mask that zeroes the output, or for weights that were loaded as zeros.
 """
 
 import numpy as np
 
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.stretches import onset, streak
+from trl_lens.diagnosis.streaks import onset, streak
 from trl_lens.schema.frames import is_missing
 from trl_lens.schema.tables import GRADIENTS, RESIDUALS
 
 # Layer scale starts a branch at 1e-6 of the stream, and is alive. Even fp32 rounds this away.
 _NOTHING = 1e-8
-# A branch that starts at zero by design writes nothing, and yet it has a gradient and wakes up.
+# A branch that is initialised to zero adds nothing at first, but it has a gradient and grows.
 _STEPS_WITHOUT_GRADIENT = 3
-_SAMPLES_WITHOUT_WAKING = 3
+_SAMPLES_AT_ZERO = 3
 
 
 def judge(history: History) -> Finding | None:
@@ -26,7 +28,7 @@ def judge(history: History) -> Finding | None:
         frame = history.recent(RESIDUALS)
         block, branch = frame.labels["block"][row], frame.labels["branch"][row]
         silent = frame.column("write_ratio")[:, row] < _NOTHING
-        if streak(silent) >= _SAMPLES_WITHOUT_WAKING or _cannot_wake(history, block, branch):
+        if streak(silent) >= _SAMPLES_AT_ZERO or _has_no_gradient(history, block, branch):
             return Finding(
                 Severity.WARNING,
                 onset(frame.steps, silent),
@@ -41,7 +43,7 @@ def judge(history: History) -> Finding | None:
     return None
 
 
-def _cannot_wake(history: History, block: str, branch: str) -> bool:
+def _has_no_gradient(history: History, block: str, branch: str) -> bool:
     if not history.has(GRADIENTS):
         return False
     layout = history.layout

@@ -1,8 +1,15 @@
-"""Inputs that are all the same, nearly constant, or far from the range of their processor.
+"""The inputs carry almost no information, or are far outside the expected range.
 
-Three quarters of the images or clips are nearly constant, as after rescaling twice, or far outside
-the range of their processor. Pass them through the processor once. Or 90% of at least 32 rows reach
-the model as one and the same input, or 40% of the tokens are the unknown token.
+It fires when:
+
+- 75% of the images or audio clips are nearly constant, as happens after rescaling twice,
+- 75% of them are far outside the range that their processor produces,
+- 90% of at least 32 dataset rows reach the model as the same input (not checked for GRPO or RLOO),
+  or
+- 40% of the tokens are the unknown token.
+
+Pass images and audio through the processor exactly once. For text, print a few rows of
+`trainer.train_dataset`, and check that the tokenizer covers their script and case.
 """
 
 import numpy as np
@@ -12,7 +19,7 @@ from trl_lens.diagnosis.history import History
 from trl_lens.schema.audit import Check
 from trl_lens.schema.tables import POLICY
 
-# A blank image or a silent clip now and then is the data's own.
+# An occasional blank image or silent clip is normal.
 _SHARE, _LEAST_EXAMPLES = 0.75, 3
 _SAME, _LEAST_ROWS = 0.9, 32
 _UNKNOWN, _LEAST_TOKENS = 0.4, 16
@@ -37,18 +44,18 @@ def judge(history: History) -> Finding | None:
 
 def _one_input(history: History) -> Finding | None:
     """A policy may well have one prompt, and a dataset of one row is a test of fitting it."""
-    uses = history.uses
-    firsts = np.unique(uses.identities, return_index=True)[1]
+    seen_rows = history.seen_rows
+    firsts = np.unique(seen_rows.identities, return_index=True)[1]
     if len(firsts) < _LEAST_ROWS or history.has(POLICY):
         return None
-    same = np.unique(uses["fingerprint"][firsts], return_counts=True)[1].max()
+    same = np.unique(seen_rows["fingerprint"][firsts], return_counts=True)[1].max()
     if same < _SAME * len(firsts):
         return None
     return Finding(
         Severity.WARNING,
-        int(uses.steps[0]),
+        int(seen_rows.steps[0]),
         "Nearly every row of the dataset reaches the model as the same input.",
-        f"{same} of the first {len(firsts)} rows do.",
+        f"This is true of {same} of the first {len(firsts)} rows.",
         "Print a few rows of trainer.train_dataset. Look for a loader or a map function that "
         "returns one example for every row, or a max_length that leaves only a shared prompt.",
     )
@@ -63,7 +70,8 @@ def _unknown_tokens(history: History) -> Finding | None:
         tally.step,
         "The tokenizer cannot encode much of the text.",
         f"{tally} tokens are {tally.detail}.",
-        "Bring the text to the vocabulary's case and script, or use a tokenizer that covers it.",
+        "Convert the text to the case and script of the vocabulary, or use a tokenizer that "
+        "covers it.",
     )
 
 
@@ -71,6 +79,6 @@ def _out_of_range(history: History) -> Finding | None:
     for check, tally in history.audited(*_FAULTS).items():
         if tally.holds(_SHARE, _LEAST_EXAMPLES):
             message, fix = _FAULTS[check]
-            evidence = f"{tally} examples are. In one batch, {tally.detail}."
+            evidence = f"This is true of {tally} examples. In one batch, {tally.detail}."
             return Finding(Severity.WARNING, tally.step, message, evidence, fix)
     return None

@@ -1,16 +1,19 @@
-"""A policy that wins its pairs by making the chosen answers unlikely too.
+"""Preference training is making the chosen answers much less likely too.
 
-The chosen answers' log-probability is below the reference's by 5 nats and by half of its size.
-*Plain.* Lower the rate, raise `beta`, or add the `sft` loss.
+It fires when, over the last 4 records, the log-probability of the chosen answers is below the
+reference model's by more than 5 nats, and by more than half of the reference's absolute value. It
+also works on plain logs, where the first records stand in for the reference model.
+
+Lower the learning rate, raise `beta`, or add `sft` to DPO's `loss_type`.
 """
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.stretches import onset
+from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.tables import PREFERENCES
 
 _RECORDS = 4
-# A mild fall is normal. This one is both large in itself and beside where it began.
+# A mild fall is normal, so it must be large both in nats and relative to the reference.
 _LEAST_NATS = 5.0
 _LEAST_SHARE = 0.5
 
@@ -33,8 +36,9 @@ def judge(history: History) -> Finding | None:
     return Finding(
         Severity.WARNING,
         onset(steps, falls > fall / 2),
-        "The chosen answers are becoming much less likely, whatever the reward accuracy says.",
-        f"Their log-probability is {reference - fall:.1f}, and the reference's {reference:.1f}.",
-        "Lower learning_rate or raise beta. In DPO, hold them up with "
-        "loss_type=['sigmoid', 'sft'], and drop pairs whose sides are nearly the same.",
+        "The chosen answers are becoming much less likely, even if the reward accuracy is good.",
+        f"Their log-probability is {reference - fall:.1f}, and under the reference model it is "
+        f"{reference:.1f}.",
+        "Lower learning_rate or raise beta. In DPO, add an SFT term with loss_type=['sigmoid', "
+        "'sft'], and drop pairs whose two answers are nearly the same.",
     )

@@ -1,21 +1,29 @@
-"""A preference loss that cannot leave its starting value.
+"""A preference loss cannot move from its starting value, which is 0.693 for DPO.
 
-The loss cannot leave 0.693: nine pairs in ten reach the model identical (also for a reward model),
-`beta` is 0, or the margin stays exactly 0 while the policy is updated, because the reference shares
-its weights. *Plain.* Raise `max_length`, set `beta`, or pass `ref_model=None`.
+It gives a critical finding when:
+
+- in 90% of the pairs, the chosen and the rejected answer reach the model as the same tokens (also
+  checked for a reward model),
+- `beta` is 0, or
+- `rewards/margins` stays exactly 0 while the policy is updated, because the reference model shares
+  its weights.
+
+The check of `rewards/margins` also works on plain logs.
+
+Raise `max_length`, set `beta` above 0, or pass `ref_model=None`.
 """
 
 import numpy as np
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.stretches import could_move
+from trl_lens.diagnosis.streaks import could_move
 from trl_lens.schema.tables import GRADIENTS, MEMBERSHIP, PREFERENCES, STEPS, SUPERVISION
 
 _LEAST_STEPS = 4
 _MOST_PAIRS = 0.9
-# Until the rates add up to this, no weight need have moved enough to change a probability.
-_LEAST_TRAVEL = 3e-6
+# Until the learning rates add up to this, the weights may not have changed any probability.
+_LEAST_SUMMED_LR = 3e-6
 
 
 def judge(history: History) -> Finding | None:
@@ -41,11 +49,11 @@ def judge(history: History) -> Finding | None:
         return _finding(history, "With beta=0 the loss is a constant.", evidence, fix)
     # The last step's update has yet to show in a margin.
     earlier = history.recent(STEPS).between(None, history.step - 1)
-    travel = earlier.column("lr")[:, 0] * np.diff(earlier.steps, prepend=earlier.steps[:1] - 1)
-    if len(steps) < _LEAST_STEPS or not travel[could_move(earlier)].sum() >= _LEAST_TRAVEL:
+    summed_lr = earlier.column("lr")[:, 0] * np.diff(earlier.steps, prepend=earlier.steps[:1] - 1)
+    if len(steps) < _LEAST_STEPS or not summed_lr[could_move(earlier)].sum() >= _LEAST_SUMMED_LR:
         raise NotCheckedError("The weights have hardly moved yet.")
     if history.has(MEMBERSHIP) and not _has_gradients(history):
-        return None  # That is for no-gradient to say.
+        return None  # The no-gradient rule reports this.
     return _finding(
         history,
         "The policy never differs from its reference"

@@ -1,15 +1,18 @@
-"""A policy that has stopped exploring. Entropy falls in every run, so that alone is no fault.
+"""The entropy of the policy has collapsed, so it has stopped exploring.
 
-The policy's entropy is under a tenth of its start, and either 80% of groups tie or the reward has
-stopped rising. *Plain.* Lower the rate, or raise `temperature` or `beta`.
+Entropy falls in every run, so that alone is not a problem. It fires when the median entropy of the
+last 5 records is below a tenth of its starting value, and either 80% of the groups have equal
+rewards or the reward has stopped rising. It also works on plain logs.
+
+Lower the learning rate, or raise `temperature`, `beta` or `epsilon_high`.
 """
 
 import numpy as np
 
-from trl_lens.diagnosis.course import LEAST_POINTS, line_through
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.stretches import onset
+from trl_lens.diagnosis.learning_curve import LEAST_POINTS, line_through
+from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.tables import POLICY
 
 _RECORDS = 5

@@ -1,9 +1,15 @@
-"""A model that is not taught to write its end token: it is masked, cut off, or never there.
+"""The model is not trained to write its end token, so it will not learn to stop.
 
-The model will not learn to stop. Four steps had end tokens among their inputs and none among their
-labels; or examples of several lengths have none at all; or truncation cuts it from three quarters
-of them, and from half is a remark. Give the tokenizer a `pad_token` of its own, append the
-`eos_token`, or raise `max_length`.
+It fires when:
+
+- at least 4 steps have had 8 or more end tokens in total among their inputs, and none among their
+  labels,
+- no example has an end token, although the examples have at least 3 different lengths, or
+- truncation removes the end token from 75% of the examples, after subtracting a margin for sampling
+  error. From 50%, it gives an `info` finding.
+
+Give the tokenizer a `pad_token` that differs from its `eos_token`, append the `eos_token` to each
+example, or raise `max_length`.
 """
 
 from contextlib import suppress
@@ -21,7 +27,7 @@ _LEAST_STEPS = 4
 _LEAST_END_TOKENS = 8
 # Texts of several lengths are whole examples, and not pieces of a longer text.
 _LEAST_LENGTHS = 3
-# The share of examples without an end, less two standard errors, that is a remark or a warning.
+# The share of examples without an end token, less two standard errors, for `info` and `warning`.
 _MANY, _MOST = 0.5, 0.75
 _WATCHED_STEPS = 200
 
@@ -39,16 +45,16 @@ def _absent(history: History) -> Finding | None:
     absent, cut = history.audited(Check.NO_END_TOKEN, Check.END_TRUNCATED).values()
     if not absent.holds(_MANY, _LEAST_STEPS) or history.step > absent.step + _WATCHED_STEPS:
         return None
-    _, distinct = np.unique(history.uses["fingerprint"], return_index=True)
-    lengths, truncated = (history.uses[name][distinct] for name in ("length", "truncated"))
+    _, distinct = np.unique(history.seen_rows["fingerprint"], return_index=True)
+    lengths, truncated = (history.seen_rows[name][distinct] for name in ("length", "truncated"))
     if absent.found == absent.among and history.distinct_lengths >= _LEAST_LENGTHS:
         return Finding(
             Severity.WARNING,
             absent.step,
             "No example has an end token, so the model will not learn to stop.",
             f"{absent} examples lack {absent.detail}.",
-            "Append tokenizer.eos_token to each example: most tokenizers do not. If a chat "
-            "template ends a turn with another token, make that the eos_token.",
+            "Append tokenizer.eos_token to each example, since most tokenizers do not add it. If "
+            "a chat template ends a turn with another token, make that the eos_token.",
         )
     # Without a known limit, truncation shows as many examples of the one longest length.
     longest = np.mean(lengths == lengths.max()) if history.distinct_lengths > 1 else 0

@@ -1,7 +1,10 @@
-"""A router that sends its tokens to only a few experts.
+"""The router of a mixture of experts sends the tokens to only a few experts.
 
-Half of a block's experts get under 2% of a fair share over 5 samples, or every token goes to the
-same few. Raise `router_aux_loss_coef`, with `output_router_logits=True`.
+It fires when at least half of a block's experts each get less than 2% of an equal share of the
+tokens, averaged over at least 5 sampled steps. It does not wait for 5 if the other experts have
+equal shares, which means that every token goes to the same ones.
+
+Raise `router_aux_loss_coef`, and set `output_router_logits=True` so that it applies.
 """
 
 import numpy as np
@@ -11,7 +14,7 @@ from trl_lens.diagnosis.history import History
 from trl_lens.schema.tables import EXPERTS, MACHINE
 
 # With fewer tokens for each expert, some go without by chance.
-_TOKENS_AN_EXPERT = 20
+_TOKENS_PER_EXPERT = 20
 _MOST_SAMPLES = 10
 # Narrow data leaves some of a pretrained model's experts idle, but not half of them.
 _STARVED_SHARE_OF_FAIR = 0.02
@@ -25,7 +28,7 @@ def judge(history: History) -> Finding | None:
     tokens = float(np.median(history.series(MACHINE, "tokens").values))
     for block in dict.fromkeys(blocks.tolist()):
         count = int((blocks == block).sum())
-        samples = min(int(np.ceil(_TOKENS_AN_EXPERT * count / tokens)), _MOST_SAMPLES)
+        samples = min(int(np.ceil(_TOKENS_PER_EXPERT * count / tokens)), _MOST_SAMPLES)
         frame = history.recent(EXPERTS, samples)
         if len(frame.steps) < samples:
             raise NotCheckedError("Too few tokens have been sampled for this many experts.")
@@ -43,8 +46,8 @@ def judge(history: History) -> Finding | None:
                 Severity.WARNING,
                 int(frame.steps[0]),
                 "The router leaves most experts without tokens.",
-                f"{starved} of {count} experts get next to none, and expert {shares.argmax()} gets "
-                f"{shares.max():.0%}.",
+                f"{starved} of {count} experts get almost no tokens, and expert {shares.argmax()} "
+                f"gets {shares.max():.0%}.",
                 "Raise router_aux_loss_coef, with output_router_logits=True so that it applies, "
                 "and lower the router's learning rate.",
                 block,

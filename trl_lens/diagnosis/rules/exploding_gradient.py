@@ -1,8 +1,16 @@
-"""A gradient that has risen and stays high, or that grows on its way toward the input.
+"""The gradient norm has risen and stays high, or grows from layer to layer toward the input.
 
-The norm stays 10 times above its recent median for 4 steps (*plain*), or the first block's is 100
-times the last's. The module is the affected block nearest the loss. Check its scales, and lower the
-rate.
+It fires when, for 4 steps in a row:
+
+- the gradient norm is more than 10 times its recent median, and more than about 3 times that of the
+  first steps, or
+- the gradient norm of the first block is more than 100 times that of the last.
+
+The first condition also works on plain logs. The finding names the affected block that is nearest
+to the loss.
+
+Check the scale of that block's weights and norms, lower the learning rate, and keep `max_grad_norm`
+on.
 """
 
 import numpy as np
@@ -11,7 +19,7 @@ from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.layout import LAYERS
 from trl_lens.diagnosis.origins import last_affected, origin_of_rise
-from trl_lens.diagnosis.stretches import onset
+from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.tables import STEPS
 
 # Fewer high steps in a row are a spike.
@@ -30,7 +38,7 @@ def judge(history: History) -> Finding | None:
     past = norms[:-_STEPS]
     past = past[np.isfinite(past) & (past > 0)]
     if len(past) >= _STEPS:
-        # A run that has converged and then stirs is only back where it began.
+        # A converged run whose gradient rises again may only be back at its starting level.
         first = history.series(STEPS, "grad_norm", opening=True).values[:_STEPS]
         usual = float(np.median(past))
         limit = max(_RISE * usual, np.sqrt(_RISE) * np.median(np.nan_to_num(first, posinf=0)))
@@ -52,7 +60,7 @@ def _across_depth(history: History) -> Finding | None:
         rows = np.flatnonzero(towers == tower)
         norms = frame.column("grad_norm")[:, rows]
         growth = (norms / norms[:, -1:]).min(axis=0)
-        # The first layer must show it: one loud layer in the middle passes nothing on.
+        # The first layer must show it: one large gradient in the middle is not an explosion.
         if len(norms) == _STEPS and np.isfinite(growth).all() and growth[0] > _ACROSS_DEPTH:
             row = last_affected(np.minimum(growth, growth[0]))
             return _finding(
@@ -68,7 +76,7 @@ def _across_depth(history: History) -> Finding | None:
 
 def _finding(history: History, step: int, message: str, evidence: str, module: str) -> Finding:
     fix = (
-        "Check the scale of the weights and the norms where it starts. Lower "
-        f"{history.rate_setting}, and keep max_grad_norm on."
+        "Check the scale of the weights and of the norm layers where the growth starts. Lower "
+        f"{history.lr_setting}, and keep max_grad_norm on."
     )
     return Finding(Severity.WARNING, step, message, evidence, fix, module)

@@ -1,20 +1,22 @@
-"""A loss, or a policy's reward, that has become clearly worse than it once was.
+"""The loss, or the reward of a policy, has become clearly worse than it was.
 
-Each of the last two tenths of the run is worse than its best tenth by 25%, by 10% of the first
-value and by five standard errors, and no other rule has named a cause. A restart of the schedule
-does not count unless the loss passes its start. *Plain*, from five records. See whether the data
-changes there; if it does not, lower the learning rate.
+It compares each of the last two tenths of the run with the best earlier tenth. It fires when both
+are worse by 25% of the best value, by 10% of the starting value and by 5 standard errors, and no
+other rule has found a cause. A rise after a restart of the learning rate schedule counts only if
+the loss passes its starting value. It needs 20 steps. It also works on plain logs, from 5 records.
+
+Check whether the data changes at that step. If it does not, train again with a lower learning rate.
 """
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from trl_lens.diagnosis.course import course_of
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.learning_curve import learning_curve_of
 from trl_lens.diagnosis.rules.overfitting import best_so_far
 
-# The last two stretches of this share of the run are each held against the best stretch.
+# The last two windows, each this share of the run, are compared with the best window.
 _SHARE_OF_RUN = 0.1
 # They must be worse by this share of its level, this share of the start, and these standard errors.
 _OF_THE_BEST, _OF_THE_START, _ERRORS = 0.25, 0.1, 5.0
@@ -24,34 +26,34 @@ _RESTART = 1.5
 
 
 def judge(history: History) -> Finding | None:
-    course = course_of(history)
-    points, width = course.points, max(round(_SHARE_OF_RUN * len(course.points)), 1)
+    curve = learning_curve_of(history)
+    points, width = curve.points, max(round(_SHARE_OF_RUN * len(curve.points)), 1)
     means = sliding_window_view(points.values, width).mean(axis=1)
     at = int(means[: -2 * width].argmin())
     best, now = means[at], min(means[-1], means[-1 - width])
     noise = np.sqrt(np.mean(np.diff(points.values) ** 2) / 2)
-    if history.steps_an_epoch and (steps_each := np.diff(points.steps).mean()) >= _SPARSE:
+    if history.steps_per_epoch and (steps_each := np.diff(points.steps).mean()) >= _SPARSE:
         # Few records hardly show their noise. A Trainer logs means, which have little.
         noise = min(noise, _NOISE_OF_A_STEP * max(abs(now), abs(best)) / np.sqrt(steps_each))
     error = noise * np.sqrt(2 / width)
     if now - best <= max(
-        _OF_THE_BEST * abs(best), _OF_THE_START * abs(course.start), _ERRORS * error
+        _OF_THE_BEST * abs(best), _OF_THE_START * abs(curve.start), _ERRORS * error
     ):
         return None
-    rates = np.diff(points.travel) / np.diff(points.steps)
+    rates = np.diff(points.summed_lr) / np.diff(points.steps)
     if (
-        now < course.start
+        now < curve.start
         and rates[-2 * width :].max() > _RESTART * rates[max(at - 1, 0) :][:width].min()
     ):
         return None
     step = round(points.steps[at + width // 2])
-    than = "when the run began" if now > course.start else "it has been"
+    than = "when the run began" if now > curve.start else "it was earlier in the run"
     return Finding(
         Severity.WARNING,
         step,
-        f"The {course.metric} is worse than {than}.",
-        f"It was {course.sign * best:.3g} at step {step}, and {course.sign * means[-1]:.3g} at "
+        f"The {curve.metric} is worse than {than}.",
+        f"It was {curve.sign * best:.3g} at step {step}, and {curve.sign * means[-1]:.3g} at "
         f"step {history.step}.{best_so_far(history)}",
         f"See whether the data changes after step {step}. If it does not, train again from "
-        f"before that step with a lower {history.rate_setting}.",
+        f"before that step with a lower {history.lr_setting}.",
     )

@@ -1,10 +1,17 @@
-"""A step or two whose gradient is far above the others'.
+"""The gradient norm of one or two steps is far above that of the others.
 
-A step's gradient norm is 6 times the median of the last 40 steps and 3 times their largest, apart
-from earlier spikes, and comes down again. The finding names the step's rows of the dataset. Under
-15 times and with an ordinary loss, or once the loss stays under a quarter of its start, it is a
-remark. Only the first is reported; the `incidents` table has them all. *Plain*, for the steps that
-were logged. Read those rows, and keep `max_grad_norm` on.
+It fires when a step's gradient norm is more than 6 times the median of the previous 40 steps and
+more than 3 times their largest norm, and then comes down again. The largest earlier norm, or any
+earlier spikes, are left out of that comparison. The norm must also be above the median of the first
+10 steps.
+
+It is a warning if the norm is more than 15 times the median or the loss of that step is 30% above
+the usual. Otherwise, or once the loss stays below a quarter of its starting value, it is an `info`
+finding. The finding names the dataset rows of the step. A later spike is reported only if its
+severity is higher, and the `incidents` table lists them all. It also works on plain logs, for the
+steps that were logged.
+
+Read those rows with `trl-lens rows`, and keep `max_grad_norm` on.
 """
 
 import numpy as np
@@ -12,19 +19,19 @@ import numpy as np
 from trl_lens.diagnosis.batches import which_batch, which_rows
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
+from trl_lens.diagnosis.lr_probes import first_loss
 from trl_lens.diagnosis.origins import origin_of_rise
-from trl_lens.diagnosis.rate_probes import first_loss
 from trl_lens.diagnosis.spikes import is_spike, usual_norm
 from trl_lens.schema.tables import INCIDENTS, POLICY, STEPS
 
 # It is a spike once it has come down again. More steps than this are an explosion.
 _LOOK_BACK = 6
-# Real text has a hard batch now and then. Below both factors, of the norm and of the loss, a spike
-# is only a remark.
-_GRAVE_NORM, _GRAVE_LOSS = 15.0, 1.3
+# Real text has a hard batch now and then. Below both factors, for the norm and for the loss, a
+# spike is only an `info` finding.
+_SEVERE_NORM, _SEVERE_LOSS = 15.0, 1.3
 # Once the loss stays under this share of its start, one wrong example makes a spike.
 _SOLVED = 0.25
-_READ_ROWS = "Read its rows with trl-lens rows PATH --data FILE."
+_READ_ROWS = "Read the rows of that step with trl-lens rows PATH --data FILE."
 
 
 def judge(history: History) -> Finding | None:
@@ -44,20 +51,20 @@ def judge(history: History) -> Finding | None:
             continue
         incident = next((row for row in history.rows(INCIDENTS) if row["step"] == step), {})
         loss_steps, losses = history.series(STEPS, "loss")
-        jumped = (losses[loss_steps == step] > _GRAVE_LOSS * np.median(np.abs(losses[-20:]))).any()
+        jumped = (losses[loss_steps == step] > _SEVERE_LOSS * np.median(np.abs(losses[-20:]))).any()
         # A policy's loss is about 0 by construction, so any other value would be a jump.
-        is_grave = norm > _GRAVE_NORM * usual or (jumped and not history.has(POLICY))
+        is_severe = norm > _SEVERE_NORM * usual or (jumped and not history.has(POLICY))
         is_solved = losses[-20:].max() < _SOLVED * first_loss(history) and not history.has(POLICY)
         return Finding(
-            Severity.WARNING if is_grave and not is_solved else Severity.INFO,
+            Severity.WARNING if is_severe and not is_solved else Severity.INFO,
             step,
-            f"One step's gradient was {norm / usual:.0f} times the usual.",
-            f"Its norm was {norm:.3g}, against about {usual:.3g}."
+            f"The gradient norm of one step was {norm / usual:.0f} times the usual value.",
+            f"It was {norm:.3g}, and the usual value is about {usual:.3g}."
             + which_rows(history, step)
             + which_batch(incident),
-            (_READ_ROWS if len(history.uses) else "Read that step's batch.")
-            + " Keep max_grad_norm on, and if spikes recur on sound data, lower "
-            f"{history.rate_setting} or adam_beta2.",
+            (_READ_ROWS if len(history.seen_rows) else "Read that step's batch.")
+            + " Keep max_grad_norm on, and if spikes keep coming on good data, lower "
+            f"{history.lr_setting} or adam_beta2.",
             origin_of_rise(history, step, step),
         )
     return None

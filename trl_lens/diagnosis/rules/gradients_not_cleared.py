@@ -1,7 +1,10 @@
-"""A step whose gradients are added to those of the steps before.
+"""The gradients are not cleared, so each step adds to those of the steps before.
 
-At the second sampled step, every backward pass finds a gradient already there. It is checked in one
-process only. Call `optimizer.zero_grad()` once for each step.
+It fires when, at the second sampled step, every backward pass finds that the last trainable
+parameter already has a non-zero gradient. It is checked only when training runs in a single
+process.
+
+Call `optimizer.zero_grad()` once per optimiser step.
 """
 
 from trl_lens.diagnosis.finding import Finding, Severity

@@ -1,9 +1,13 @@
-"""A part of the input that the output does not depend on.
+"""The model's output does not depend on a part of its input.
 
-Changing the image, the audio, an encoder's text or the end of a classifier's text leaves the output
-exactly as it was. Or the dataset has images or audio that never reach the model, or
-`attention_mask` is 0 on the text. Check the placeholder tokens, `pad_token_id` and
-`remove_unused_columns`.
+It fires when:
+
+- changing the image, the audio, the text of an encoder or the second half of a classifier's text
+  does not change the output,
+- the dataset has images or audio that never reach the model, or
+- `attention_mask` is 0 on nearly all of the text, in at least half of the examples.
+
+Check the placeholder tokens, `pad_token_id`, `attention_mask` and `remove_unused_columns`.
 """
 
 from trl_lens.diagnosis.finding import Finding, Severity
@@ -31,7 +35,7 @@ def judge(history: History) -> Finding | None:
             Severity.WARNING,
             masked.step,
             "The attention mask hides the text from the model.",
-            f"In {masked} examples, attention_mask is 0 on nearly all of it.",
+            f"In {masked} examples, attention_mask is 0 on nearly all of the text.",
             "Make attention_mask 1 on the text and 0 on the padding, as the tokenizer does.",
         )
     if ignored.found:
@@ -39,7 +43,7 @@ def judge(history: History) -> Finding | None:
             Severity.WARNING,
             ignored.step,
             f"The model's output does not depend on {ignored.detail}.",
-            "In a replay, changing it moved the output by exactly 0.",
+            "In an extra forward pass, changing it changed the output by exactly 0.",
             _FIXES.get(ignored.detail, _FIX_FOR_MEDIA),
         )
     if dropped.holds(1, least=3):

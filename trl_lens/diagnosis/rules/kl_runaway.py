@@ -1,21 +1,25 @@
-"""A policy that leaves its reference fast, and gets nothing for it.
+"""The KL divergence from the reference model is growing out of control.
 
-The KL to the reference is above 1 nat a token, and it came suddenly or bought no reward; or it is
-above 10. *Plain.* Raise `beta`, and read some completions.
+It looks at the median KL of the last 5 records. It fires above 10 nats per token. It also fires
+above 1 nat per token, if the reward has not improved or the KL has grown 10 times within about 20
+records. It also works on plain logs.
+
+Raise `beta` or lower the learning rate, and read some completions to check for reward hacking.
 """
 
 import numpy as np
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.stretches import onset
+from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.tables import POLICY
 
 # The median of a few steps, since the estimator has a long tail.
 _RECORDS = 5
-# In nats a token. Past the first, the text is another model's; the second is never healthy.
+# In nats per token. Above the first, the policy writes like another model. The second is never
+# healthy.
 _FAR, _LOST = 1.0, 10.0
-# Far is healthy if it was reached over more steps than this, or bought a better reward.
+# A KL between the two is healthy if it grew slowly and the reward has improved.
 _SUDDEN_RECORDS, _SUDDEN_GROWTH = 10, 10.0
 
 
@@ -35,8 +39,8 @@ def judge(history: History) -> Finding | None:
     return Finding(
         Severity.WARNING,
         onset(steps, divergences > _FAR / 2),
-        "The policy is running away from its reference.",
-        f"The KL is {now:.3g} nats a token, up from {before:.3g}. The reward went from "
+        "The policy is diverging from its reference model.",
+        f"The KL is {now:.3g} nats per token, up from {before:.3g}. The reward went from "
         f"{first.mean():.3g} to {rewards.mean():.3g}.",
-        "Raise beta or lower learning_rate, and read some completions for a hacked reward.",
+        "Raise beta or lower learning_rate, and read some completions to check for reward hacking.",
     )

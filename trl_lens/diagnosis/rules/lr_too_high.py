@@ -1,46 +1,60 @@
-"""A learning rate that overwrites the weights, drives the loss up, or undoes its own gains.
+"""The learning rate is too high.
 
-Adam's peak learning rate, reached or planned, is about as large as a typical weight; or the loss
-has risen well above its start (*plain*), which is critical at 50 times; or the attention's entropy
-has nearly halved while the loss is above its start. It is a remark if the weights grow to three
-times their norm unusually fast, or if a run that is nearly over has gained under 10% while ten
-steps move the loss by more. The finding gives a range to try.
+It gives a warning when:
+
+- with Adam, the peak learning rate, reached or planned, is at least 80% of the size of a typical
+  weight,
+- the loss is 30% and 1 nat above its starting value for 4 records in a row, or
+- the mean attention entropy has fallen below 55% of its starting value, while the loss is above its
+  own.
+
+It is critical when the loss is more than 1.5 times its starting value in one record and 50 times in
+the next. A starting value below 1 counts as 1. It gives an `info` finding when:
+
+- the trainable weights have grown unusually fast, to more than 3 times their norm, or
+- after 80% of the run, the loss has stopped falling and has improved by less than 10%, while ten
+  steps change the loss of an unseen batch by more than that.
+
+The checks for a rising loss also work on plain logs. For GRPO and RLOO, only the first condition is
+checked.
+
+Set the learning rate within the range that the finding gives.
 """
 
 from contextlib import suppress
 
 import numpy as np
 
-from trl_lens.diagnosis.course import course_of
 from trl_lens.diagnosis.data_changes import recent_change
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.fixes import adapter_scale
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.rate_probes import (
+from trl_lens.diagnosis.learning_curve import learning_curve_of
+from trl_lens.diagnosis.lr_probes import (
     first_loss,
     groups_that_differ,
+    informative_readings,
     planned_peak,
     rates_to_try,
-    telling_readings,
 )
-from trl_lens.diagnosis.stretches import onset
+from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.tables import HEADS, OPTIMIZER, POLICY, STEPS, UPDATES
 
-# Adam moves each weight by about the rate. The best rates of even tiny models are under a quarter
-# of a typical weight.
+# Adam moves each weight by about the learning rate. Even for tiny models, the best one is under a
+# quarter of a typical weight.
 _SHARE_OF_A_WEIGHT = 0.8
-# Several steps running, since batches differ. In nats as well, since a small loss doubles easily.
+# Several steps in a row, since batches differ. Also in nats, since a small loss doubles easily.
 _STEPS, _RISE, _RISE_IN_NATS = 4, 1.3, 1.0
 # At these factors two steps will do: there may be no third before it overflows.
-_SOARING = (1.5, 50.0)
-# A loss that rises while the weights hardly move is the data's doing.
+_CRITICAL_RISES = (1.5, 50.0)
+# If the loss rises while the weights hardly move, the data is the cause.
 _LEAST_UPDATE_RATIO = 1e-3
 # At the best learning rates of the tuning runs, the weights grow at most 2.2 times, and their
 # squared norm by about this share of its start in each step. In a long run they may grow further.
-_GROWTH, _USUAL_GROWTH_A_STEP, _FAST = 3.0, 0.01, 2.5
+_GROWTH, _USUAL_GROWTH_PER_STEP, _FAST = 3.0, 0.01, 2.5
 _FIRST_STEPS = 10
 _SHARE_OF_ENTROPY = 0.55
-# A slow starter has gained little before this share of its run, too.
+# Before this share of the run, a healthy run that starts slowly has also improved little.
 _SHARE_OF_RUN = 0.8
 # As a share of the first loss.
 LITTLE_GAIN = 0.1
@@ -49,14 +63,14 @@ LITTLE_GAIN = 0.1
 def judge(history: History) -> Finding | None:
     found = _overwrites(history)
     if found is None and history.has(POLICY):
-        raise NotCheckedError("A policy's loss does not tell the best rate.")
+        raise NotCheckedError("The loss of a policy does not show which learning rate is best.")
     if found or recent_change(history):
         return found
     return (
         _rises(history)
         or _attention_collapses(history)
-        or _swells(history)
-        or _is_unsettled(history)
+        or _weights_grow(history)
+        or _loss_is_noisy(history)
     )
 
 
@@ -73,7 +87,10 @@ def _overwrites(history: History) -> Finding | None:
     if (peak := planned_peak(history)) < _SHARE_OF_A_WEIGHT * typical:
         return None
     steps, rates = history.series(STEPS, "lr")
-    evidence = f"At its peak, a step moves a weight of about {typical:.2g} by about {peak:.2g}."
+    evidence = (
+        f"At the peak learning rate, one step changes a weight by about {peak:.2g}, and a typical "
+        f"weight is only {typical:.2g}."
+    )
     reached = rates >= _SHARE_OF_A_WEIGHT * typical
     since = onset(steps, reached) if reached[-1] else history.step
     return _finding(history, Severity.WARNING, since, evidence, 0.1 * typical / peak)
@@ -87,21 +104,21 @@ def _rises(history: History) -> Finding | None:
     # The second batch may be harder, but not by this much.
     start = float(np.clip(second, first, 2 * abs(first)))
     above = losses > max(_RISE * start, start + _RISE_IN_NATS)
-    soaring = np.isfinite(losses[-1]) and (losses[-2:] / max(start, 1) > _SOARING).all()
-    if not (soaring or above[-_STEPS:].all()):
+    is_critical = np.isfinite(losses[-1]) and (losses[-2:] / max(start, 1) > _CRITICAL_RISES).all()
+    if not (is_critical or above[-_STEPS:].all()):
         return None
     if history.has(OPTIMIZER):
         ratios = history.recent(OPTIMIZER, 3).column("update_ratio")
         if (ratios < _LEAST_UPDATE_RATIO).all():
             return None
     evidence = f"The loss began at {start:.3g} and has risen to {losses[-1]:.3g}."
-    severity = Severity.CRITICAL if soaring else Severity.WARNING
+    severity = Severity.CRITICAL if is_critical else Severity.WARNING
     return _finding(history, severity, onset(steps, above), evidence, 0.05)
 
 
 def _attention_collapses(history: History) -> Finding | None:
     """Attention sharpens in healthy training too, but then the loss falls."""
-    if not history.has(HEADS, "entropy") or history.has_gone_on_from_a_checkpoint:
+    if not history.has(HEADS, "entropy") or history.starts_after_a_resume:
         return None
     entropies = (f.column("entropy")[0] for f in (history.opening(HEADS), history.recent(HEADS, 1)))
     first, now = (np.nansum(each) / np.isfinite(each).sum() for each in entropies)
@@ -115,7 +132,7 @@ def _attention_collapses(history: History) -> Finding | None:
     return _finding(history, Severity.WARNING, history.step, evidence, 0.1)
 
 
-def _swells(history: History) -> Finding | None:
+def _weights_grow(history: History) -> Finding | None:
     if not history.has(UPDATES):
         return None
     first, last = history.opening(UPDATES), history.recent(UPDATES, 1)
@@ -123,7 +140,7 @@ def _swells(history: History) -> Finding | None:
         first.column("weight_norm")[0]
     )
     steps = int(last.steps[0] - first.steps[0])
-    excess = (growth**2 - 1) / (_USUAL_GROWTH_A_STEP * max(steps, _FIRST_STEPS))
+    excess = (growth**2 - 1) / (_USUAL_GROWTH_PER_STEP * max(steps, _FIRST_STEPS))
     # An adapter or a head may begin at about 0, and then grows at any learning rate.
     from_nothing = np.median(first.column("update_ratio")[0]) >= 1
     if not (_GROWTH < growth < np.inf and excess > _FAST) or from_nothing:
@@ -134,20 +151,20 @@ def _swells(history: History) -> Finding | None:
     return _finding(history, Severity.INFO, history.step, evidence, min(excess**-0.5, 1 / 3))
 
 
-def _is_unsettled(history: History) -> Finding | None:
-    """Noise in the labels looks the same, so this is only a remark."""
+def _loss_is_noisy(history: History) -> Finding | None:
+    """Noisy labels look the same, so this is only an `info` finding."""
     if history.step < _SHARE_OF_RUN * (history.number("max_steps") or 0):
         return None
     with suppress(NotCheckedError):
-        course, start = course_of(history), first_loss(history)
-        level = course.late.level
+        curve, start = learning_curve_of(history), first_loss(history)
+        level = curve.late.level
         harm, step = max(
-            (max(abs(p.curvature), -p.gain), p.step) for p in telling_readings(history)
+            (max(abs(p.curvature), -p.gain), p.step) for p in informative_readings(history)
         )
-        if start - level < LITTLE_GAIN * abs(start) < harm and not course.still_falls:
+        if start - level < LITTLE_GAIN * abs(start) < harm and not curve.still_falls:
             evidence = (
                 f"The loss has gone only from {start:.3g} to {level:.3g}, while the ten steps "
-                f"before step {step} moved that of an unseen batch by {harm:.2g}."
+                f"before step {step} changed the loss of an unseen batch by {harm:.2g}."
             )
             return _finding(history, Severity.INFO, history.step, evidence, 0.1)
     return None
@@ -157,6 +174,10 @@ def _finding(
     history: History, severity: Severity, step: int, evidence: str, factor: float
 ) -> Finding:
     sure = severity != Severity.INFO
-    message = "The learning rate is too high." if sure else "A lower learning rate may end better."
+    message = (
+        "The learning rate is too high."
+        if sure
+        else "A lower learning rate may give a better result."
+    )
     fix = rates_to_try(history, factor) + groups_that_differ(history)
     return Finding(severity, step, message, evidence, f"{fix} {adapter_scale(history)}".strip())

@@ -1,38 +1,49 @@
-"""A learning rate at which the run will not get where it is heading.
+"""The learning rate is too low.
 
-Ten steps hardly change the model: the loss's curvature along them is under 4.5% of the first loss,
-and every probe finds that going further would help. That is a remark from half of the run on. It is
-a warning if two probes running find the loss still falling 32 times as far, from a tenth of the run
-on, or earlier if the weights hardly move. Preferences get only the remark, and policies are not
-judged. The finding gives a range to try, and the groups of layers that want another learning rate.
+The learning rate probe repeats the weight change of the last ten steps up to 32 times, and measures
+the loss of an unseen batch. The rule fires when ten steps hardly change the model: the curvature of
+the loss along them is below 4.5% of the first loss, and every probe finds that going further would
+help. Below 1.5%, it is enough that the training loss is still falling.
+
+- This is an `info` finding, given from half of the run on.
+- It is a warning, given from a tenth of the run on, if the last two probes both find the lowest
+  loss at their largest multiple.
+- It is a warning at any step if the probes find that, but the loss falls by less than 0.5% even
+  there, and the weights hardly move.
+
+Preference training gets only the `info` finding. GRPO, RLOO and runs whose loss is below a tenth of
+its starting value are not checked.
+
+Set the learning rate within the range that the finding gives. The finding also names any groups of
+layers that need a different learning rate from the rest.
 """
 
 import numpy as np
 
-from trl_lens.diagnosis.course import course_of
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.rate_probes import (
+from trl_lens.diagnosis.learning_curve import learning_curve_of
+from trl_lens.diagnosis.lr_probes import (
     Reading,
     first_loss,
     groups_that_differ,
+    informative_readings,
     rates_to_try,
     readings,
-    telling_readings,
 )
 from trl_lens.schema.tables import OPTIMIZER, POLICY, PREFERENCES, STEPS
 
 # The largest curvature along ten steps, as a share of the first loss. At the best learning rates of
 # the benchmark's tuning runs it is about 0.12, and it grows as this root of the learning rate.
 _USUAL, _ROOT = 0.12, 0.6
-GENTLE = 0.045
+LOW_CURVATURE = 0.045
 # Below this, one small batch need not agree with the curve.
-_VERY_GENTLE = 0.015
+_VERY_LOW_CURVATURE = 0.015
 # Two probes along which the loss never turns up are enough this early.
 _SHARE_OF_RUN = 0.1
 _LEAST_FACTOR, _MOST_FACTOR = 3, 30
 # Even the furthest multiple changes the loss by less than this share.
-_CRAWLING = 0.005
+_NEGLIGIBLE_GAIN = 0.005
 _LARGE_UPDATE_RATIO = 1e-3
 # A loss that is nearly 0 always falls further along the same line.
 _SOLVED = 0.1
@@ -40,33 +51,35 @@ _SOLVED = 0.1
 
 def judge(history: History) -> Finding | None:
     if history.has(POLICY):
-        raise NotCheckedError("A policy's loss does not tell the best learning rate.")
+        raise NotCheckedError("The loss of a policy does not show which learning rate is best.")
     recent, start = readings(history, 2), first_loss(history)
-    last, is_gentle_on_purpose = recent[-1], history.has(PREFERENCES)
+    last, is_low_on_purpose = recent[-1], history.has(PREFERENCES)
     if last.at(0) < _SOLVED * start:
         return None
-    if _crawls(history, recent) and not is_gentle_on_purpose:
+    if _hardly_moves(history, recent) and not is_low_on_purpose:
         return _finding(history, Severity.WARNING, last, _MOST_FACTOR)
-    is_sure = all(probe.never_turns for probe in recent) and not is_gentle_on_purpose
-    probes = telling_readings(history, _SHARE_OF_RUN) if is_sure else telling_readings(history)
+    is_sure = all(probe.never_turns for probe in recent) and not is_low_on_purpose
+    probes = (
+        informative_readings(history, _SHARE_OF_RUN) if is_sure else informative_readings(history)
+    )
     change = np.max([abs(probe.curvature) for probe in probes]) / abs(start)
-    if len(recent) < 2 or not change < GENTLE:
+    if len(recent) < 2 or not change < LOW_CURVATURE:
         return None
     all_agree = all(probe.best >= 1 and probe.gain > 0 for probe in probes)
-    if not (all_agree or (change < _VERY_GENTLE and course_of(history).still_falls)):
+    if not (all_agree or (change < _VERY_LOW_CURVATURE and learning_curve_of(history).still_falls)):
         return None
     factor = np.clip((_USUAL / (change + 1e-9)) ** _ROOT, _LEAST_FACTOR, _MOST_FACTOR)
     clearest = max(probes, key=lambda probe: probe.best)
     return _finding(history, Severity.WARNING if is_sure else Severity.INFO, clearest, factor)
 
 
-def _crawls(history: History, probes: list[Reading]) -> bool:
+def _hardly_moves(history: History, probes: list[Reading]) -> bool:
     """A model that begins on a flat stretch is slow at any learning rate, but its weights move."""
     last, rate = probes[-1], history.series(STEPS, "lr").values[-1]
     return (
         all(probe.never_turns for probe in probes)
-        and last.at(0) - last.at(last.best) < _CRAWLING * abs(last.at(0))
-        and rate > history.peak_rate / 3
+        and last.at(0) - last.at(last.best) < _NEGLIGIBLE_GAIN * abs(last.at(0))
+        and rate > history.peak_lr / 3
         and not _weights_move(history)
     )
 
@@ -77,14 +90,15 @@ def _weights_move(history: History) -> bool:
 
 
 def _finding(history: History, severity: Severity, probe: Reading, factor: float) -> Finding:
-    caveat = " Preferences are often trained gently on purpose." * history.has(PREFERENCES)
+    caveat = " Preference training often uses a low one on purpose." * history.has(PREFERENCES)
     return Finding(
         severity,
         int(history.opening(STEPS).steps[0]),
         "The learning rate is too low."
         if severity != Severity.INFO
         else f"A higher learning rate would probably end at a lower loss.{caveat}",
-        f"At step {probe.step}, going {probe.best:g} times as far as the last ten steps went would "
-        f"take the loss on an unseen batch from {probe.at(0):.5g} to {probe.at(probe.best):.5g}.",
+        f"At step {probe.step}, repeating the weight change of the last ten steps {probe.best:g} "
+        f"times would take the loss on an unseen batch from {probe.at(0):.5g} to "
+        f"{probe.at(probe.best):.5g}.",
         rates_to_try(history, factor) + groups_that_differ(history),
     )

@@ -1,8 +1,11 @@
-"""Memory that grows steadily, and the step at which it will run out.
+"""Host or device memory grows steadily, as with a memory leak.
 
-The floor of the host's or the device's memory has risen evenly, by 0.2 GiB in all, over the last 48
-steps or over the run. The finding gives the step at which it would run out. Look for a tensor that
-is kept from step to step.
+It splits the last 48 steps, and also the last three quarters of the run, into 6 parts. It fires
+when the lowest memory use of each part rises evenly from part to part, by at least 0.2 GiB in
+total. The finding gives the step at which the memory would run out.
+
+Look for a tensor that is kept from step to step, such as a loss stored without `.detach()` or
+`.item()`.
 """
 
 import numpy as np
@@ -12,15 +15,15 @@ from trl_lens.diagnosis.history import History
 from trl_lens.schema.frames import Floats, is_missing
 from trl_lens.schema.tables import CAPACITY, MACHINE
 
-# Caches, allocators and the lens's own snapshots fill up early or in jumps. A leak raises the floor
-# of every part of a stretch by about as much.
+# Caches, allocators and the lens's own snapshots fill up early or in jumps. A leak raises the
+# minimum of every part of a window by about the same amount.
 _PARTS, _LEAST_RECORDS = 6, 48
 _EVEN = 0.5
 _LEAST_GIB = 0.2
 
 _FIXES = {
     "host": "Look for tensors, outputs or completions that are kept from step to step, in a "
-    "callback or a dataset's cache; dataloader_num_workers multiplies such a leak.",
+    "callback or a dataset's cache. With dataloader_num_workers, each worker has such a leak.",
     "device": "Look for a loss or an output that is kept without .detach() or .item().",
 }
 
@@ -44,7 +47,7 @@ def judge(history: History) -> Finding | None:
 
 
 def _steady_rate(steps: Floats, sizes: Floats) -> float | None:
-    """In GiB a step."""
+    """In GiB per step."""
     floors = np.array([part.min() for part in np.array_split(sizes, _PARTS)])
     rises = np.diff(floors)
     if rises.sum() < _LEAST_GIB or rises.min() < _EVEN * rises.mean():
@@ -59,6 +62,6 @@ def _finding(history: History, place: str, since: int, rate: float, size: float)
         since,
         f"The {place}'s memory grows steadily, and would run out near step "
         f"{history.step + max(capacity - size, 0) / rate:.0f}.",
-        f"It gains {rate * 1024:.3g} MiB a step, and is at {size:.3g} of {capacity:.3g} GiB.",
+        f"It grows by {rate * 1024:.3g} MiB per step, and is at {size:.3g} of {capacity:.3g} GiB.",
         _FIXES[place],
     )

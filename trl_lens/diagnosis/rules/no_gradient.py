@@ -1,10 +1,18 @@
-"""Weights that are meant to learn, and that no gradient reaches.
+"""Weights that should be trained get no gradient.
 
-Weights that should learn get no gradient. It fires when nothing is trainable, when a task head that
-the checkpoint did not have is frozen, or when a trainable matrix has no gradient, or exactly 0, for
-its first 4 updates or for 7 later ones. The module is the affected block nearest the loss. A
-pooler, an expert, cross-attention or the unused top of a tower is only a remark. Try
-`is_trainable=True`, `modules_to_save` or `use_reentrant=False`, or look for a `detach()`.
+It fires when:
+
+- no parameter is trainable,
+- a task head that was not in the checkpoint is frozen, or
+- a trainable weight has no gradient, or a gradient of exactly 0, in its first 4 updates or in 7
+  later ones in a row.
+
+It is critical if nothing gets a gradient. The finding names the affected block that is nearest to
+the loss. Some parts may be unused on purpose: a pooler, an expert, cross-attention, biases, norms,
+and the top layers of an encoder that feeds another model. They get an `info` finding if their
+gradient is `None`, and no finding if it is 0.
+
+Try `is_trainable=True`, `modules_to_save` or `use_reentrant=False`, or look for a `detach()`.
 """
 
 import re
@@ -15,9 +23,9 @@ from numpy.typing import NDArray
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.fixes import reentrant_checkpointing
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.kinds import has_adapter
 from trl_lens.diagnosis.layout import Layout, common_module
-from trl_lens.diagnosis.stretches import could_move, onset
+from trl_lens.diagnosis.run_types import has_adapter
+from trl_lens.diagnosis.streaks import could_move, onset
 from trl_lens.schema.frames import is_missing
 from trl_lens.schema.tables import GRADIENTS, MEMBERSHIP, POLICY, STEPS
 
@@ -71,7 +79,7 @@ def judge(history: History) -> Finding | None:
         f"{'no gradient' if is_missing(norms[-1, shown]).all() else 'a gradient of exactly 0'}; "
         f"the last of them is {names[-1]}.",
         f"Look for a detach() or no_grad() after this module. {reentrant_checkpointing(history)}"
-        "If they are meant to stay, set requires_grad=False.",
+        "If these weights should not be trained, set requires_grad=False.",
         _nearest_the_loss(layout, cut, shown),
     )
 
@@ -97,7 +105,7 @@ def _frozen(history: History) -> Finding | None:
     return Finding(
         Severity.WARNING,
         step,
-        "The task's head is new, and it is frozen at its random start.",
+        "The task head is new, and it is frozen at its random initial values.",
         f"It was not in the checkpoint, and 0 of its {len(names)} tensors are trainable.",
         f"Set the adapter's task_type to the task, such as SEQ_CLS, or its "
         f"modules_to_save=[{names[-1].partition('.')[0]!r}]."

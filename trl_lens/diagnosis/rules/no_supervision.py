@@ -1,14 +1,17 @@
-"""Batches in which no token has a label.
+"""Every label in the batch is masked, so there is nothing to learn from.
 
-Every label is masked in 3 steps running, in 5 of 10, or in one whose loss is then NaN. *Plain:* the
-loss and its gradient are 0 from the start. Raise `max_length`, or check the template and collator.
+It fires when no token has a label in 3 steps in a row, in 5 of the last 10 steps, or in one step
+whose loss is then NaN or inf. It is critical if no recent step had a label, or if the loss is not
+finite. On plain logs, it fires when the loss and the gradient norm are exactly 0 from the start.
+
+Raise `max_length` so that truncation keeps the answer, or check the chat template and the collator.
 """
 
 import math
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.stretches import onset, streak
+from trl_lens.diagnosis.streaks import onset, streak
 from trl_lens.schema.tables import MACHINE, POLICY, STEPS
 
 # An empty batch now and then costs only its step.
@@ -17,13 +20,14 @@ _RECENT, _MOST_OF_RECENT = 10, 5
 
 _FIX = (
     "Raise max_length so that truncation leaves the answer. With assistant_only_loss or "
-    "completion_only_loss, check that the template marks the answer; else check the collator."
+    "completion_only_loss, check that the chat template marks the answer. Otherwise, check the "
+    "collator."
 )
 
 
 def judge(history: History) -> Finding | None:
     if history.has(POLICY):
-        raise NotCheckedError("A policy has no labels: rl-no-signal covers it.")
+        raise NotCheckedError("A policy has no labels. The rule rl-no-signal checks it instead.")
     if not history.has(MACHINE):
         return _from_the_log(history)
     steps, counts = history.series(MACHINE, "supervised_tokens")

@@ -1,9 +1,16 @@
-"""A NaN or an inf, and where it was born.
+"""The loss, the gradients or the weights contain a NaN or an inf.
 
-A NaN or inf, with the phase (forward, loss, backward or update) and the module where it first
-appears. It is critical once the weights are spoilt, after 3 bad losses in a row, or after 17
-skipped steps in a row; a warning for one bad loss, or when 30% of steps are skipped. *Plain.* The
-fix depends on the phase; most often it is `bf16=True` in place of `fp16=True`.
+The finding names the phase (forward, loss, backward or update) and the module where it first
+appears.
+
+- It is critical when the weights are no longer finite, when `stop_on_critical` has withheld such an
+  update, after 3 non-finite losses in a row, or after 17 steps in a row with a non-finite gradient.
+- It is a warning after one non-finite loss, or when more than 30% of at least 64 recent steps are
+  not finite.
+
+The occasional step that an fp16 loss scaler skips does not count. It also works on plain logs.
+
+The fix depends on the phase. Most often it is `bf16=True` in place of `fp16=True`.
 """
 
 import math
@@ -14,14 +21,14 @@ from trl_lens.diagnosis.batches import which_batch
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.fixes import leave_fp16
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.stretches import lasted, onset
+from trl_lens.diagnosis.streaks import lasted, onset
 from trl_lens.schema.frames import is_missing
 from trl_lens.schema.tables import GRADIENTS, INCIDENTS, STEPS, UPDATES
 
 # A loss scaler starts at 2^16 and halves at each step that it skips. By then it is down to 1.
 _MOST_SKIPS_IN_A_ROW = 16
 _MOST_SKIPPED_SHARE, _LEAST_STEPS_FOR_A_SHARE = 0.3, 64
-# No loss scale mends a loss, so this many bad ones in a row will not pass.
+# Lowering the loss scale cannot fix the loss itself, so this many in a row will not recover.
 _HOPELESS_LOSSES = 3
 
 _PHASES = {
@@ -82,7 +89,7 @@ def judge(history: History) -> Finding | None:
         "poisoned": " The weights are no longer finite: go back to an earlier checkpoint.",
         "withheld": " The update was withheld, so the weights are still good.",
     }.get(outcome, f" {bad.sum()} of the last {len(bad)} records are not finite.")
-    figures = f"The loss is {losses[-1]:.3g} and the gradient's norm {norms[-1]:.3g}."
+    figures = f"The loss is {losses[-1]:.3g} and the gradient norm is {norms[-1]:.3g}."
     evidence = figures + consequence + which_batch(incident or {})
     return _finding(history, severity, since - (phase == "update"), phase, module, evidence)
 
@@ -112,6 +119,6 @@ def _finding(
     history: History, severity: Severity, step: int, phase: str, module: str, evidence: str
 ) -> Finding:
     where, fix = _PHASES[phase]
-    message = f"A NaN or inf first appears {where}." if where else "Training is not finite."
+    message = f"A NaN or inf first appears {where}." if where else "Training has a NaN or inf."
     fix = fix.format(leave_fp16=leave_fp16(history))
     return Finding(severity, step, message, evidence, fix, module)

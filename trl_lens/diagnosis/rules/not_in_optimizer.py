@@ -1,8 +1,10 @@
-"""Trainable parameters that the optimiser does not know of.
+"""Some trainable parameters are not in the optimiser, so they are never updated.
 
-A parameter has a gradient and is in none of the optimiser's groups. In a plain loop it must also
-have stood still, since there may be a second optimiser. Build the optimiser after adding the
-adapter or unfreezing.
+It fires when a parameter has a gradient and is in none of the optimiser's `param_groups`. In your
+own loop, the parameter must also be unchanged after a step, since there may be a second optimiser.
+It is critical if the optimiser has none of the trainable parameters.
+
+Build the optimiser after you add the adapter, resize the embeddings or unfreeze layers.
 """
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.layout import common_module
-from trl_lens.diagnosis.stretches import could_move
+from trl_lens.diagnosis.streaks import could_move
 from trl_lens.schema.tables import GRADIENTS, MEMBERSHIP, STEPS, UPDATES
 
 
@@ -24,7 +26,7 @@ def judge(history: History) -> Finding | None:
     has_gradient = (history.recent(GRADIENTS).column("grad_norm") > 0).any(axis=0)
     if not (outside & has_gradient).any():
         return None
-    # A loop of one's own may have a second optimiser, or one that works on copies.
+    # A user's own loop may have a second optimiser, or one that works on copies.
     if "trainer" not in history.settings:
         outside &= _stood_still(history)
         if not (outside & has_gradient).any():
@@ -34,11 +36,12 @@ def judge(history: History) -> Finding | None:
     return Finding(
         Severity.CRITICAL if everything else Severity.WARNING,
         int(members.steps[0]),
-        "Parameters get gradients and are never updated, because the optimiser does not hold them.",
+        "Some parameters get gradients but are never updated, because they are not in the "
+        "optimiser.",
         f"{len(missed)} of {len(names)} trainable tensors are in none of its param_groups. "
         f"The first is {missed[0]}.",
         "Build the optimiser after adding the adapter, resizing or unfreezing, or call "
-        "optimizer.add_param_group. If they are meant to stay, set requires_grad=False.",
+        "optimizer.add_param_group. If they should not be trained, set requires_grad=False.",
         common_module(missed),
     )
 
@@ -48,5 +51,5 @@ def _stood_still(history: History) -> np.typing.NDArray[np.bool_]:
     step = int(updates.steps[0])
     moved = could_move(history.recent(STEPS).between(step, step))
     if updates.rows != len(history.layout.names) or not moved.any():
-        raise NotCheckedError("No step that could move the weights has been sampled since.")
+        raise NotCheckedError("No step that could change the weights has been sampled yet.")
     return np.asarray(updates.column("changed_share")[0] == 0)

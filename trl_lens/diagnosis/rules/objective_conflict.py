@@ -1,8 +1,15 @@
-"""Terms of a loss whose gradients cancel, or of which one drowns the first.
+"""Two terms of the loss have opposite gradients, or one term dominates the main one.
 
-Two terms of the loss have gradients of a like size with a cosine under -0.8, before the loss has
-halved; or a term's gradient is 30 times the first term's. Terms are measured as `time_budget`
-allows, at each `plot_frequency` and at the end. Check the term's sign and weight.
+It fires when, in each of the last 3 measurements (or all, if there are fewer):
+
+- the gradients of two terms have a cosine below -0.8, while their norms are within a factor of 3
+  and the loss has not yet halved, or
+- the gradient norm of a term is more than 30 times that of the first term.
+
+The terms are measured as often as `time_budget` allows, at each `plot_frequency` and at the end of
+the run.
+
+Check the sign and the weight of the term that the finding names.
 """
 
 import numpy as np
@@ -31,13 +38,13 @@ def judge(history: History) -> Finding | None:
     }
     (main, of_main), *others = norms.items()
     for term, of_term in others:
-        # A policy's own term is 0 on a step whose rewards tie.
+        # The policy's own term is 0 on a step whose groups have equal rewards.
         if (of_main > 0).all() and (of_term > _SWAMPED * of_main).all():
             return Finding(
                 Severity.WARNING,
                 int(sizes.steps[0]),
-                f"The term {term} swamps {main}.",
-                f"Their gradients' norms are {of_term[-1]:.3g} and {of_main[-1]:.3g}.",
+                f"The loss term {term} dominates {main}.",
+                f"Their gradient norms are {of_term[-1]:.3g} and {of_main[-1]:.3g}.",
                 f"Lower the weight of {term}: {_weight_of(term)}.",
             )
     losses = history.curves["loss"].points().values
@@ -50,7 +57,7 @@ def judge(history: History) -> Finding | None:
             return Finding(
                 Severity.WARNING,
                 int(cosines.steps[0]),
-                f"The terms {term} and {other} pull in opposite directions.",
+                f"The loss terms {term} and {other} have gradients in opposite directions.",
                 f"Their gradients' cosine is {cosines.column('cosine')[-1, row]:.2f}, at norms of "
                 f"{norms[term][-1]:.3g} and {norms[other][-1]:.3g}.",
                 f"Check the sign of {other}, or lower its weight: {_weight_of(other)}.",

@@ -1,8 +1,12 @@
-"""A few rows that are unlike the rest, both in their tokens and to the model.
+"""A few dataset rows are very different from the rest, and may be corrupt.
 
-Among the last 4,096 rows, a few lie 6 robust standard deviations out in rarity or repetition, and 3
-in their loss or in the other. Three such rows are a warning, and fewer a remark. Read them with
-`trl-lens rows`.
+It looks at the last 4,096 rows, and needs 100. A row is an outlier if its tokens are much rarer, or
+much more repetitive, than those of the rows around it, by 6 robust standard deviations. Its loss
+must also be 3 standard deviations from the usual, unless the row is both rare and repetitive, or
+has a class label. Three or more outliers give a warning, and fewer give an `info` finding. If more
+than 8% of the rows are outliers, they count as a normal part of the data.
+
+Read the rows with `trl-lens rows`, and drop those that are corrupt.
 """
 
 import numpy as np
@@ -10,7 +14,7 @@ import numpy as np
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 
-_LEAST_USES = 100
+_LEAST_ROWS = 100
 # In standard deviations: far out in its tokens, and out in its loss in either direction.
 _FAR, _OUT = 6.0, 3.0
 # In nats, and as a share of the row.
@@ -21,26 +25,26 @@ _FEW = 0.08
 
 
 def judge(history: History) -> Finding | None:
-    if len(uses := history.uses) < _LEAST_USES:
-        raise NotCheckedError(f"It needs {_LEAST_USES} recorded rows.")
-    rarity, repetition, loss = map(uses.deviations, ("rarity", "repetition", "loss"))
-    is_rare = (rarity > _FAR) & (uses["rarity"] - uses.usual("rarity") > _MUCH_RARER)
-    repeats = (repetition > _FAR) & (uses["repetition"] > _MOSTLY_REPEATED)
-    # A label an example says little about whether its text is junk.
-    is_odd_to_the_model = (np.abs(loss) > _OUT) | np.isfinite(uses["label"])
+    if len(seen_rows := history.seen_rows) < _LEAST_ROWS:
+        raise NotCheckedError(f"It needs {_LEAST_ROWS} recorded rows.")
+    rarity, repetition, loss = map(seen_rows.deviations, ("rarity", "repetition", "loss"))
+    is_rare = (rarity > _FAR) & (seen_rows["rarity"] - seen_rows.usual("rarity") > _MUCH_RARER)
+    repeats = (repetition > _FAR) & (seen_rows["repetition"] > _MOSTLY_REPEATED)
+    # With one label per example, the loss says little about whether the text is corrupt.
+    is_odd_to_the_model = (np.abs(loss) > _OUT) | np.isfinite(seen_rows["label"])
     odd = np.flatnonzero((is_rare & repeats) | ((is_rare | repeats) & is_odd_to_the_model))
-    if not odd.size or odd.size > _FEW * len(uses):
+    if not odd.size or odd.size > _FEW * len(seen_rows):
         return None
     worst_first = odd[np.argsort(-np.hypot(rarity, repetition)[odd])]
-    names = list(dict.fromkeys(map(uses.name_of, worst_first)))
+    names = list(dict.fromkeys(map(seen_rows.name_of, worst_first)))
     kinds = ["have tokens that are rare in this data"] * bool(is_rare[odd].any())
     kinds += ["repeat themselves"] * bool(repeats[odd].any())
-    examples = len(np.unique(uses.identities))
+    examples = len(np.unique(seen_rows.identities))
     return Finding(
         Severity.WARNING if len(names) >= _SEVERAL else Severity.INFO,
-        int(uses.steps[odd[0]]),
-        "A few rows are unlike the rest, and may be junk.",
+        int(seen_rows.steps[odd[0]]),
+        "A few rows are very different from the rest, and may be corrupt.",
         f"{len(names)} of {examples:,} rows {' or '.join(kinds)}: "
         f"{', '.join(names[:_MOST_NAMED])}.",
-        "Read them with trl-lens rows PATH --data FILE, and drop those that are junk.",
+        "Read them with trl-lens rows PATH --data FILE, and drop those that are corrupt.",
     )

@@ -1,11 +1,18 @@
-"""An evaluation loss that rises while the training loss falls, or pairs that are memorised.
+"""The model improves on the training data and gets worse on the evaluation data.
 
-Two evaluations running are 5% above the best, while the training loss has fallen. The finding names
-the best step and the checkpoint nearest to it. *Plain.* Set `load_best_model_at_end=True`. Within
-the first epoch, the finding says that the two kinds of data differ. If only some of several
-evaluation sets get worse, it is a remark that names one. A preference loss that drops by 15% where
-an epoch begins gets a remark that the pairs are memorised, and its trend is not called improving.
-So does a dataset of at most 8 rows, after 20 epochs without an evaluation.
+It gives a warning when two evaluation losses in a row are more than 5% above the best one, while
+the training loss has fallen by more than 5%. The finding names the best step and the checkpoint
+nearest to it. Within the first epoch, it says instead that the training and the evaluation data
+differ. It gives an `info` finding when:
+
+- only some of several evaluation sets get worse,
+- a preference loss drops by 15% where an epoch begins, which means that the pairs are memorised
+  (the trend is then not reported as improving), or
+- a dataset of at most 8 rows has been trained on for 20 epochs without an evaluation.
+
+It also works on plain logs, except for the last condition.
+
+Set `load_best_model_at_end=True`, and train for fewer epochs or add data.
 """
 
 from contextlib import nullcontext, suppress
@@ -23,26 +30,26 @@ _FEW_ROWS, _MANY_EPOCHS = 8, 20
 
 
 def judge(history: History) -> Finding | None:
-    remark = _memorises_pairs(history) or _has_few_rows(history)
-    with suppress(NotCheckedError) if remark else nullcontext():
+    info = _memorises_pairs(history) or _has_few_rows(history)
+    with suppress(NotCheckedError) if info else nullcontext():
         if found := _in_the_evaluation(history):
             return found
-    return remark
+    return info
 
 
 def _has_few_rows(history: History) -> Finding | None:
     """Where there is an evaluation, that says more."""
-    if history.has(POLICY) or history.evaluations or not history.steps_an_epoch:
+    if history.has(POLICY) or history.evaluations or not history.steps_per_epoch:
         return None
-    if (epochs := history.step / history.steps_an_epoch) < _MANY_EPOCHS:
+    if (epochs := history.step / history.steps_per_epoch) < _MANY_EPOCHS:
         return None
-    if not 0 < (rows := len(np.unique(history.uses.identities))) <= _FEW_ROWS:
+    if not 0 < (rows := len(np.unique(history.seen_rows.identities))) <= _FEW_ROWS:
         return None
     return Finding(
         Severity.INFO,
         1,
         "The dataset has so few rows that the model can only memorise them.",
-        f"It has {rows}, and {epochs:.0f} epochs have gone by.",
+        f"It has {rows}, and the model has trained on them for {epochs:.0f} epochs.",
         "Unless this is a test, print len(trainer.train_dataset). A map with batched=True has to "
         "return a list with an entry for each row.",
     )
@@ -52,15 +59,18 @@ def _memorises_pairs(history: History) -> Finding | None:
     return (drop := drop_at_an_epoch(history)) and Finding(
         Severity.INFO,
         drop.step,
-        "The model is memorising its pairs. The lower loss says nothing of new ones.",
+        "The model is memorising the training pairs. The lower loss does not mean that it is "
+        "better on new pairs.",
         f"{drop}{best_so_far(history)}",
-        "Judge the run by its evaluation loss. One epoch is usual for preferences.",
+        "Judge the run by its evaluation loss. One epoch is usual for preference training.",
     )
 
 
 def _in_the_evaluation(history: History) -> Finding | None:
     if history.has(POLICY):
-        raise NotCheckedError("A policy's evaluation loss is about 0 by construction.")
+        raise NotCheckedError(
+            "The evaluation loss of a policy is always about 0, so it cannot show overfitting."
+        )
     sets = {name: own for name, own in history.evaluations.items() if own.count > LAST}
     if not sets:
         raise NotCheckedError(f"It needs more than {LAST} evaluations.")
@@ -84,12 +94,12 @@ def _in_the_evaluation(history: History) -> Finding | None:
         message = f"The model is getting worse on {len(risen)} of {len(sets)} evaluation sets."
         fix = "If such data matters, mix some of it into the training data."
         return Finding(Severity.INFO, best.step, message, evidence, fix)
-    if last.step <= (history.steps_an_epoch or 0) and not _repeats_rows(history):
+    if last.step <= (history.steps_per_epoch or 0) and not _repeats_rows(history):
         return Finding(
             Severity.WARNING,
             best.step,
-            "The model worsens on the evaluation data before it has seen any row twice, so the "
-            "training data teaches something else.",
+            "The model gets worse on the evaluation data before it has seen any row twice, so the "
+            "training data teaches something different.",
             evidence,
             "Compare a training batch with an evaluation batch: their source, preprocessing, "
             "augmentation and labels. With batch norm, check its momentum too.",
@@ -97,7 +107,8 @@ def _in_the_evaluation(history: History) -> Finding | None:
     return Finding(
         Severity.WARNING,
         best.step,
-        "The model is overfitting: it improves on the training data and worsens on the rest.",
+        "The model is overfitting: it improves on the training data and gets worse on the "
+        "evaluation data.",
         evidence,
         "Set load_best_model_at_end=True, and lower num_train_epochs or add data."
         if "lr" not in history.settings
@@ -106,7 +117,7 @@ def _in_the_evaluation(history: History) -> Finding | None:
 
 
 def _repeats_rows(history: History) -> bool:
-    fingerprints = history.uses["fingerprint"]
+    fingerprints = history.seen_rows["fingerprint"]
     return len(np.unique(fingerprints)) < len(fingerprints) / 2
 
 

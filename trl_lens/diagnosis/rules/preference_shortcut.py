@@ -1,8 +1,13 @@
-"""Pairs that length alone tells apart, and a margin that follows it.
+"""The model is learning to tell chosen from rejected answers by their length.
 
-The chosen answer is the longer one, or the shorter one, in 90% of at least 64 pairs, usually by a
-factor of 1.5, and the margins correlate with the difference by more than 0.6. Add pairs of equal
-length, or set DPO's `ld_alpha`.
+It needs 64 pairs, and fires when all of these hold:
+
+- The chosen answer is the longer one in 90% of the pairs, or the shorter one in 90%.
+- The median ratio of the two lengths is at least 1.5.
+- The model ranks 80% of the recent pairs correctly.
+- The correlation of the reward margin with the difference in length is above 0.6.
+
+Add pairs of equal length, or set DPO's `ld_alpha`.
 """
 
 import numpy as np
@@ -18,12 +23,13 @@ _FOLLOWS, _RIGHT = 0.6, 0.8
 
 
 def judge(history: History) -> Finding | None:
-    uses = history.uses
-    pairs = np.flatnonzero(np.isfinite(uses["margin"] + uses["rejected_length"]))
+    seen_rows = history.seen_rows
+    pairs = np.flatnonzero(np.isfinite(seen_rows["margin"] + seen_rows["rejected_length"]))
     if len(pairs) < _LEAST_PAIRS:
         raise NotCheckedError(f"It needs {_LEAST_PAIRS} recorded pairs.")
     chosen, rejected = (
-        uses[side][pairs] - uses["shared"][pairs] for side in ("length", "rejected_length")
+        seen_rows[side][pairs] - seen_rows["shared"][pairs]
+        for side in ("length", "rejected_length")
     )
     direction = np.sign(np.median(chosen - rejected))
     by_length = np.mean(np.sign(chosen - rejected) == direction)
@@ -31,7 +37,7 @@ def judge(history: History) -> Finding | None:
     if not direction or by_length < _NEARLY_ALL or ratio < _CLEARLY_LONGER:
         return None
     recent = slice(-min(len(pairs) // 2, _RECENT_PAIRS), None)
-    margins, excess = uses["margin"][pairs][recent], (direction * (chosen - rejected))[recent]
+    margins, excess = seen_rows["margin"][pairs][recent], (direction * (chosen - rejected))[recent]
     # The margins grow from step to step, whatever the lengths.
     drift = np.polyval(np.polyfit(np.arange(len(margins)), margins, 1), np.arange(len(margins)))
     correlation = np.corrcoef(margins - drift, excess)[0, 1]
@@ -40,7 +46,7 @@ def judge(history: History) -> Finding | None:
     longer = "longer" if direction > 0 else "shorter"
     return Finding(
         Severity.WARNING,
-        int(uses.steps[pairs[0]]),
+        int(seen_rows.steps[pairs[0]]),
         f"The model is learning to prefer {longer} answers, since that alone tells the pairs "
         "apart.",
         f"The chosen answer is the {longer} one in {by_length:.0%} of {len(pairs):,} pairs, and "

@@ -1,8 +1,11 @@
-"""A reference model that differs from the policy before the first update.
+"""The reference model differs from the policy before the first update.
 
-At step 1, DPO's or KTO's reference differs from the policy by 0.05 nats a token, or a policy's KL
-is over 0.5. From 0.02 it is a remark. *Plain*, if step 1 was logged. Save the model that training
-starts from, and let the trainer load its reference from there.
+At step 1 the two should be the same. For DPO and KTO, it gives a warning if their log-probabilities
+differ by more than 0.05 nats per token. For GRPO and RLOO, it gives a warning if the KL is above
+0.5. In both cases, more than 0.02 gives an `info` finding. DPO and KTO are not checked with
+`disable_dropout=False`. It also works on plain logs, if step 1 was logged.
+
+Save the model that training starts from, load it from there, and pass `ref_model=None`.
 """
 
 import numpy as np
@@ -11,10 +14,10 @@ from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.schema.tables import POLICY, PREFERENCES
 
-# In nats a token. Two copies of one model in bf16 differ by under a hundredth on average.
+# In nats per token. Two copies of one model in bf16 differ by under 0.01 on average.
 _SLIGHT, _CLEAR = 0.02, 0.05
 # The same, for a whole answer whose length is not known.
-_SLIGHT_AN_ANSWER = 5.0
+_SLIGHT_PER_ANSWER = 5.0
 
 
 def judge(history: History) -> Finding | None:
@@ -22,7 +25,7 @@ def judge(history: History) -> Finding | None:
     table, column = (POLICY, "kl") if is_policy else (PREFERENCES, "chosen_reward")
     steps, values = history.series(table, column, opening=True)
     if steps[0] != 1:
-        raise NotCheckedError("The first step was not recorded by itself.")
+        raise NotCheckedError("Step 1 was not logged on its own.")
     if history.settings.get("disable_dropout") == "False" and not is_policy:
         raise NotCheckedError("With dropout on, the policy differs from any reference.")
     if is_policy:
@@ -37,17 +40,17 @@ def judge(history: History) -> Finding | None:
         # A policy's dropout is on by default, and that alone gives it a small KL.
         Severity.WARNING if gap > _CLEAR * (10 if is_policy else 1) else Severity.INFO,
         1,
-        "The reference is not the model that training starts from.",
+        "The reference model is not the model that training starts from.",
         evidence,
-        "Pass ref_model=None, and a model that was loaded from a saved checkpoint, since the "
-        "trainer loads its reference by that name. Merge an earlier adapter before adding the new "
-        "one.",
+        "Pass ref_model=None and a model that was loaded from a saved checkpoint, since the "
+        "trainer loads the reference model from the same path. Merge any earlier adapter before "
+        "you add the new one.",
     )
 
 
 def _answer_length(history: History) -> float:
-    uses = history.uses
-    if not len(uses):
-        return _SLIGHT_AN_ANSWER / _SLIGHT
-    sides = 1 + np.isfinite(uses["rejected_length"])
-    return max(float(np.mean(uses["tokens"] / sides)), 1)
+    seen_rows = history.seen_rows
+    if not len(seen_rows):
+        return _SLIGHT_PER_ANSWER / _SLIGHT
+    sides = 1 + np.isfinite(seen_rows["rejected_length"])
+    return max(float(np.mean(seen_rows["tokens"] / sides)), 1)

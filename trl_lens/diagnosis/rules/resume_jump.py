@@ -1,9 +1,16 @@
-"""A resumed run that did not get back all that its checkpoint had.
+"""A resumed run did not restore everything from its checkpoint.
 
-After `resume_from_checkpoint`, the optimiser or the scheduler counts far fewer steps than the run,
-every `lora_B` is zero, or the weights' scale is not what the lens noted in the checkpoint. Or a
-Trainer's first four losses are twice the last that it logged, and 0.5 higher. Restore
-`optimizer.pt` and `scheduler.pt`, and build the model as in the first start.
+It fires when, after the resume:
+
+- every `lora_B` is zero,
+- the typical norm of the trainable weights differs by more than 0.2% from the one that trl-lens
+  noted in the checkpoint,
+- the optimiser or the scheduler has counted less than a quarter of the run's steps, or
+- a Trainer's first 4 losses are all more than twice the loss that it last logged, and more than 0.5
+  above it.
+
+Resume from a checkpoint that has `optimizer.pt` and `scheduler.pt`, and build the model exactly as
+in the first launch.
 """
 
 import math
@@ -16,7 +23,7 @@ from trl_lens.schema.tables import POLICY, RESUMES, STEPS
 _SAME_SCALE = 2e-3
 # Steps that fp16 skips are counted by neither the optimiser nor the scheduler.
 _LEAST_SHARE_OF_STEPS = 0.25
-# So many steps running, by this factor and this amount.
+# For this many steps in a row, by this factor and this amount.
 _STEPS, _JUMP, _JUMP_IN_NATS = 4, 2.0, 0.5
 
 
@@ -33,8 +40,8 @@ def judge(history: History) -> Finding | None:
             f"Every lora_B is zero after {step} steps."
             if found["blank_adapter"] == 1
             else f"The trainable tensors' typical norm was {before:.4g} and is {now:.4g}.",
-            "Build the model as in the first start, with the same adapter name and the same "
-            "frozen layers, and do not pass peft_config with a model that has its adapter.",
+            "Build the model as in the first launch, with the same adapter name and the same "
+            "frozen layers. Do not pass peft_config with a model that already has its adapter.",
         )
     lost = {
         part: found[column]
@@ -44,7 +51,10 @@ def judge(history: History) -> Finding | None:
     if not lost:
         return _loss_jumps(history, step, found["loss_before"])
     counts = " and ".join(f"the {part} is at step {count:.0f}" for part, count in lost.items())
-    rates = f" The rate was last logged at {found['lr_before']:.3g} and is {found['lr']:.3g}."
+    rates = (
+        f" The learning rate was last logged at {found['lr_before']:.3g}, and is now "
+        f"{found['lr']:.3g}."
+    )
     return Finding(
         Severity.WARNING,
         step + 1,
@@ -68,7 +78,8 @@ def _loss_jumps(history: History, step: int, before: float) -> Finding | None:
         Severity.WARNING,
         step + 1,
         "The loss jumped at the resume, though the optimiser and the scheduler were restored.",
-        f"It was last logged at {before:.3g} at most, and is {losses.mean():.3g} after it.",
-        "Check that this start has the first one's data, tokenizer and frozen weights, and that it "
-        "numbers the classes in the same order.",
+        f"It was at most {before:.3g} in the last logs before the resume, and is "
+        f"{losses.mean():.3g} after it.",
+        "Check that the resumed run has the same data, tokenizer and frozen weights as the first "
+        "launch, and that it numbers the classes in the same order.",
     )

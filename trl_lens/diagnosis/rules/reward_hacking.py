@@ -1,10 +1,19 @@
-"""A reward that rises through length, repetition or one function, while another does not.
+"""The policy raises its reward by exploiting a reward function, not by solving the task.
 
-The reward has risen, 80% of that through one function, while another fell, or stalled as the
-completions grew more repetitive, or longer under a function that follows their length. Or the
-evaluation's reward has not followed. *Plain.* The finding names the function: cap it, or lower its
-weight in `reward_weights`. With one function and no evaluation, a hack looks like learning, and the
-rule says nothing unless the completions become empty.
+It fires when the total reward has risen and one of these holds:
+
+- More than 80% of the rise comes from one function, while another function fell.
+- More than 80% comes from one function, while another lags behind, and the completions became more
+  repetitive or 1.5 times longer. Longer completions count only if the leading function correlates
+  with length.
+- The evaluation reward has gained less than a tenth of what the training reward has.
+- The completions have become empty.
+
+With one reward function and no evaluation, reward hacking looks like learning, so only the last
+condition can fire. It also works on plain logs.
+
+Cap the function that the finding names, or lower its weight in `reward_weights`. Read some
+completions, which `keep_text=True` records.
 """
 
 import numpy as np
@@ -34,7 +43,7 @@ def judge(history: History) -> Finding | None:
         return Finding(
             Severity.WARNING,
             _onset(history, total),
-            "The policy has learnt to answer nothing, and the reward pays for that.",
+            "The policy has learnt to give empty answers, and they are rewarded.",
             f"The reward went {total}, while the completions went {length} tokens.",
             'Give an empty completion the lowest reward. Note that "" is in every string.',
         )
@@ -42,15 +51,15 @@ def judge(history: History) -> Finding | None:
     leader = max(functions, key=lambda name: functions[name].gain, default="")
     others = {name: change for name, change in functions.items() if name != leader}
     is_led = bool(others) and functions[leader].gain > _LEADING * total.gain
-    means, cure = _means(history, leader)
+    exploit, cure = _exploit(history, leader)
     evaluation = change_of(history.curves[EVALUATED_REWARD], _LEAST_EVALUATIONS)
-    # A format is often learnt before the task, so a function that only waits needs a cause. And a
-    # penalty on length is meant to fall where longer answers are better.
+    # A format is often learnt before the task, so a function that has not fallen counts only with
+    # another sign of hacking. A length penalty is meant to fall where longer answers are better.
     behind = [
         name
         for name, change in others.items()
-        if (change.fell or (means and _varies(history, name)))
-        and (means or not _with_length(history, name) < -_LEANS_ON_LENGTH)
+        if (change.fell or (exploit and _varies(history, name)))
+        and (exploit or not _with_length(history, name) < -_LEANS_ON_LENGTH)
     ]
     if is_led and behind:
         worst = min(behind, key=lambda name: others[name].gain)
@@ -63,9 +72,9 @@ def judge(history: History) -> Finding | None:
     return Finding(
         Severity.WARNING,
         _onset(history, total),
-        f"The policy {'is' if means else 'may be'} exploiting {source}.",
+        f"The policy {'is' if exploit else 'may be'} exploiting {source}.",
         f"The reward went {total}{f', nearly all through {leader}' * is_led}, while {rest}. "
-        f"{means}".strip(),
+        f"{exploit}".strip(),
         cure.format(source) + " Read some completions: keep_text=True records them.",
     )
 
@@ -89,7 +98,7 @@ def _varies(history: History, name: str) -> bool:
     return bool(np.nanmedian(means) < np.nanmax(means) or np.nanmax(means) <= 0)
 
 
-def _means(history: History, leader: str) -> tuple[str, str]:
+def _exploit(history: History, leader: str) -> tuple[str, str]:
     """How the reward is gained, if that shows, and what to do about it."""
     length, truncated, repetition = (
         change_of(history.curves[name]) for name in ("length", "truncated_share", "repetition")
@@ -100,14 +109,14 @@ def _means(history: History, leader: str) -> tuple[str, str]:
             cut = f", and {truncated.after:.0%} are cut off" if truncated and is_cut else ""
             return (
                 f"The completions grew {length} tokens{cut}.",
-                "Stop {} paying for length: cap it, or lower its weight in reward_weights.",
+                "Stop {} from rewarding length: cap it, or lower its weight in reward_weights.",
             )
     if repetition and repetition.rose and repetition.gain > _MORE_REPETITION:
         return (
             f"The share of repetition in the completions went {repetition}.",
-            "Make {} count each thing once, or lower its weight in reward_weights.",
+            "Make {} count repeated content only once, or lower its weight in reward_weights.",
         )
-    return "", "Check what {} pays for, and lower its weight in reward_weights."
+    return "", "Check what {} rewards, and lower its weight in reward_weights."
 
 
 def _with_length(history: History, name: str) -> float:

@@ -1,9 +1,17 @@
-"""One reward function that decides nearly all of the advantages, or one that never varies.
+"""One reward function decides nearly all of the advantages, or one never varies.
 
-One function has 95% of the advantages' variance while another varies too, or one has never varied
-within a group, which is a remark after 10 records and a warning after 20, unless it is a small
-bonus that every completion earns. *Plain*, from each function's spread over the whole batch, and
-without its weight. Change `reward_weights`.
+It needs 10 records and at least two reward functions. It fires when:
+
+- one function accounts for 95% of the variance of the advantages, while another also varies in 70%
+  of the records, or
+- one function has never varied within a group, while another has. This is an `info` finding after
+  10 records and a warning after 20. It stays an `info` finding for a small bonus that every
+  completion earns.
+
+It also works on plain logs. There it uses each function's standard deviation over the whole batch,
+and does not know the weights.
+
+Change `reward_weights`. For a constant function, check that it parses the completions correctly.
 """
 
 import numpy as np
@@ -44,7 +52,7 @@ def judge(history: History) -> Finding | None:
             Severity.WARNING,
             int(frame.steps[0]),
             f"{names[leader]} decides nearly all of the advantages, so {names[other]} teaches "
-            "next to nothing.",
+            "almost nothing.",
             f"Over {len(frame.steps)} records its share of their variance was "
             f"{shares[leader]:.1%}. Its standard deviation is {typical[leader]:.2g}, against "
             f"{typical[other]:.2g}.",
@@ -68,7 +76,7 @@ def judge(history: History) -> Finding | None:
         f"In all of {len(frame.steps)} records it gave a prompt's completions equal rewards, at a "
         f"mean of {np.nanmean(means):.3g}.",
         "Check that it reads the completion in the form that the trainer passes, and give partial "
-        "credit. If the model meets it already, it can go.",
+        "credit. If the model always satisfies it, you can remove it.",
     )
 
 

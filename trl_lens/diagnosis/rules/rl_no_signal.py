@@ -1,10 +1,19 @@
-"""Rollouts that give a policy nothing to learn from.
+"""The rollouts give the policy nothing to learn from.
 
-Every group's rewards are equal (*plain*), or every completion is masked, for the first 5 steps, or
-later for at least 9 and too long for chance; or all are masked in 8 steps of 10 (*plain*). Over 10
-to 20 records, half of the groups tied is a remark and 70% a warning (*plain*). The finding says
-whether the prompts are too easy or too hard. Check the reward, or raise `num_generations`. It also
-fires if most groups hold the completions of several prompts.
+It fires when:
+
+- every group has equal rewards, or every completion is masked, for the first 5 steps. Later in the
+  run, this must last at least 9 steps, and be too long to be chance.
+- every completion is masked in 8 of the last 10 steps.
+- over the last 10 to 20 records, the share of groups with equal rewards (`frac_reward_zero_std`),
+  less its standard error, is at least 70%. From 50%, this is an `info` finding.
+- most groups contain completions of different prompts.
+
+For equal rewards, the finding says whether the prompts are too easy or too hard. It also works on
+plain logs, except for the last condition.
+
+Check the reward function on a correct answer, change the difficulty of the prompts, or raise
+`num_generations`. For masked completions, raise `max_completion_length`.
 """
 
 import numpy as np
@@ -12,26 +21,26 @@ from numpy.typing import NDArray
 
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.stretches import onset
+from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.tables import GENERATIONS, MACHINE, POLICY, STEPS
 
-# With few prompts a step and a sparse reward, a few steps tie by chance. A run that has had a
-# signal gets longer, and longer still the more often it has tied before.
+# With few prompts per step and a sparse reward, some steps have equal rewards by chance. So a run
+# that has had a signal gets more steps, and more still if this has often happened before.
 _STEPS_FROM_THE_START = 5
 _STEPS_LATER = 9
 _CHANCE = 1e-4
 _ALL = 0.99
 # Where completions are masked for their length, the odd one still ends in time.
 _MOSTLY, _RECENT_STEPS = 8, 10
-# The share of tied groups, less its standard error. Half is common where rewards are 0 or 1.
+# The share of groups with equal rewards, less its standard error. Half is common with 0/1 rewards.
 _MOST, _FAR_MOST = 0.5, 0.7
 _LEAST_RECORDS, _RECORDS = 10, 20
 _ONE_SIDED = 0.8
 
 _TOO_HARD = (
     "The prompts are too hard.",
-    "Check the reward function on a right answer. Then give partial credit, raise num_generations "
-    "or temperature, or use prompts that the model sometimes solves.",
+    "Check the reward function on a correct answer. Then give partial credit, raise "
+    "num_generations or temperature, or use prompts that the model sometimes solves.",
 )
 _NEVER_GIVEN = ("The prompts are too hard, or the reward is never given.", _TOO_HARD[1])
 _TOO_EASY = (
@@ -45,14 +54,14 @@ _CONSTANT = (
 _BOTH = (
     "Some prompts are too easy and some too hard, or the reward depends on the prompt alone.",
     "Check that the reward depends on the completion. Then drop the prompts that trl-lens rows "
-    "lists as always tied, or raise num_generations or temperature.",
+    "lists as always having equal rewards, or raise num_generations or temperature.",
 )
 
 
 def judge(history: History) -> Finding | None:
     if history.has(GENERATIONS, "mixed_share") and (found := _mixed(history)):
         return found
-    steps, ties = history.tied_shares
+    steps, ties = history.equal_reward_shares
     recent = ties[-_RECORDS:]
     usual = (
         recent.mean() - recent.std() / np.sqrt(len(recent)) if len(ties) >= _LEAST_RECORDS else 0
@@ -63,7 +72,7 @@ def judge(history: History) -> Finding | None:
             message = "Each prompt's completions all get the same reward, so every advantage is 0."
             share = f"has been 1 for {history.step - since + 1} steps"
         else:
-            message = "Most prompts' completions all get the same reward, and teach nothing."
+            message = "In most groups all completions get the same reward, so they teach nothing."
             share = f"averaged {recent.mean():.2f} over the last {len(recent)} records"
         return Finding(
             Severity.WARNING if since or usual >= _FAR_MOST else Severity.INFO,
@@ -76,7 +85,7 @@ def judge(history: History) -> Finding | None:
     if history.has(MACHINE):
         steps, tokens = history.series(MACHINE, "supervised_tokens")
     elif history.has(STEPS, "grad_norm") and history.has(POLICY, "truncated_share"):
-        # A plain log shows it as no gradient, while the completions are cut off and not all tied.
+        # In a plain log it shows as no gradient, with truncated completions and unequal rewards.
         steps, tokens = history.series(STEPS, "grad_norm")
         is_cut = np.median(history.series(POLICY, "truncated_share").values) >= _ALL
         if not is_cut or np.median(ties[-_RECENT_STEPS:]) >= _ALL:
@@ -103,17 +112,18 @@ def _mixed(history: History) -> Finding | None:
     return Finding(
         Severity.WARNING,
         onset(steps, shares > _MOST),
-        "A group holds completions of different prompts, so advantages compare the prompts.",
+        "A group contains completions of different prompts, so the advantages compare prompts, "
+        "not completions.",
         f"{shares[-1]:.0%} of the groups have prompts that other groups have too.",
-        "Keep each prompt's num_generations completions next to each other in the batch, as "
-        "repeat_interleave does and repeat does not.",
+        "Keep each prompt's num_generations completions next to each other in the batch: use "
+        "repeat_interleave, not repeat.",
     )
 
 
 def _cause(history: History) -> tuple[str, str]:
-    """From whether the rewards that tie lie below the others, or above."""
-    if len(uses := history.uses):
-        rewards, is_tied = uses["reward"], uses["reward_std"] == 0
+    """From whether the groups with equal rewards score below the other groups, or above."""
+    if len(seen_rows := history.seen_rows):
+        rewards, is_tied = seen_rows["reward"], seen_rows["reward_std"] == 0
     else:
         frame = history.recent(POLICY)
         rewards, ties = frame.column("reward")[:, 0], frame.column("tied_share")[:, 0]

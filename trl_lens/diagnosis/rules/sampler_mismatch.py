@@ -1,19 +1,21 @@
-"""A generator, such as vLLM, whose log-probabilities are not the trainer's.
+"""The generation engine, such as vLLM, gives different log-probabilities from the trainer.
 
-The generator's log-probabilities, such as vLLM's, differ from the trainer's by 0.05 nats a token
-for a remark and by 0.1 for a warning. *Plain.* Give it the trainer's weights, dtype and
-temperature.
+It looks at the median difference over the last 3 records. 0.05 nats per token gives an `info`
+finding, and 0.1 a warning. It also works on plain logs.
+
+Give the generation engine the same weights, dtype and temperature as the trainer, and keep
+`vllm_importance_sampling_correction` on.
 """
 
 import numpy as np
 
 from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.stretches import onset
+from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.tables import POLICY
 
 _RECORDS = 3
-# In nats a token. Different kernels in bf16 differ by a few hundredths.
+# In nats per token. Different kernels in bf16 differ by a few hundredths.
 _NOTABLE, _LARGE = 0.05, 0.1
 
 
@@ -23,14 +25,16 @@ def judge(history: History) -> Finding | None:
         return None
     first = history.series(POLICY, "sampler_gap", opening=True).values[0]
     cause = (
-        "It has grown, so check that the generator gets the new weights after each step."
+        "The difference has grown, so check that the generator gets the new weights after each "
+        "step."
         if now > 2 * first
         else "Give the generator the trainer's weights, dtype and temperature."
     )
     return Finding(
         Severity.WARNING if now >= _LARGE else Severity.INFO,
         onset(steps, gaps >= _NOTABLE),
-        "The completions are sampled from another policy than the one that is trained.",
-        f"Their log-probabilities differ by {now:.2g} nats a token, and began at {first:.2g}.",
+        "The completions are sampled from a different policy than the one that is trained.",
+        f"Their log-probabilities differ by {now:.2g} nats per token. At the start, they differed "
+        f"by {first:.2g}.",
         f"{cause} Keep vllm_importance_sampling_correction on.",
     )

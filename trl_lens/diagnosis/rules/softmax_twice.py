@@ -1,7 +1,11 @@
-"""A loss that expects logits or their log_softmax, and is given probabilities.
+"""The loss function expects logits or log-probabilities, but is given probabilities.
 
-Every `cross_entropy`, `nll_loss`, `kl_div` or `binary_cross_entropy_with_logits` of a loss of your
-own is given the result of a softmax or a sigmoid. Pass the logits.
+It checks a loss of your own in the first step. It fires when every call of `cross_entropy`,
+`nll_loss`, `kl_div` or `binary_cross_entropy_with_logits` gets the output of a softmax or a
+sigmoid.
+
+Pass the logits to `cross_entropy` and `binary_cross_entropy_with_logits`, and the output of
+`log_softmax` to `nll_loss` and `kl_div`.
 """
 
 from trl_lens.diagnosis.finding import Finding, Severity

@@ -1,9 +1,16 @@
-"""A beginning or end token that is doubled or missing, against what the tokenizer would give.
+"""A beginning or end token is doubled or missing, compared with what the tokenizer produces.
 
-A quarter of the examples have their beginning or end token twice, or a decoder's start token as
-their first label, or another special token in its place. Or 90% lack the token that the tokenizer
-or its chat template would begin or end them with, unless all have one length, as pieces of a long
-text do. Use `add_special_tokens=False` on rendered chats, and only there.
+It fires when a quarter of the examples:
+
+- have their beginning or end token twice,
+- have the decoder's start token as their first label, or
+- begin the decoder's input with a different special token.
+
+It also fires when 90% of the examples lack the token that the tokenizer or its chat template would
+begin or end them with. That is not checked if all examples have the same length, as chunks of a
+long text do.
+
+Use `add_special_tokens=False` for text that a chat template has rendered, and only for that.
 """
 
 from trl_lens.diagnosis.finding import Finding, Severity
@@ -14,7 +21,7 @@ _LEAST_EXAMPLES = 3
 _DOUBLED, _MISSING = 0.25, 0.9
 
 _TWICE = (
-    "Tokenise text that already holds it, as a rendered chat template does, with "
+    "If the text already contains the token, as a rendered chat template does, tokenise it with "
     "add_special_tokens=False. With SFTTrainer, pass the messages and not the rendered text."
 )
 _NEVER = "Tokenise with add_special_tokens=True, or through the chat template, as at inference."
@@ -46,9 +53,9 @@ def judge(history: History) -> Finding | None:
         return Finding(
             Severity.WARNING,
             tally.step,
-            f"The examples {what.format(tally.detail)}, so they differ from what the model will be "
-            "given later.",
-            f"{tally} examples do.",
+            f"The examples {what.format(tally.detail)}, so they differ from what the model will "
+            "get at inference.",
+            f"This is true of {tally} examples.",
             fix,
         )
     return None

@@ -1,7 +1,15 @@
-"""A run whose records stopped before it finished.
+"""The run stopped before it finished.
 
-The run ended in an error, or it has not finished and has written nothing for 30 minutes and for 20
-of its slowest steps. Only `trl-lens diagnose` can tell. Start it again from its checkpoint.
+It gives a critical finding when the run:
+
+- ended in an error,
+- was killed, or
+- has written nothing for 30 minutes, and for 20 times the duration of its slowest recent step.
+
+A run cannot report this while it trains, so the finding comes from `trl-lens diagnose` or
+`Run.diagnose`.
+
+Resume the run from its last checkpoint.
 """
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
@@ -12,7 +20,9 @@ from trl_lens.schema.tables import EVENTS, MACHINE
 
 def judge(history: History) -> Finding | None:
     if (silence := history.silent_seconds) is None:
-        raise NotCheckedError("Only trl-lens diagnose, on the lens's own records, can tell.")
+        raise NotCheckedError(
+            "Only trl-lens diagnose can check this, on a run that trl-lens recorded."
+        )
     ends = [event for event in history.rows(EVENTS) if event["kind"] != "checkpoint"]
     if not ends or ends[-1]["kind"] == "finished":
         return None
@@ -30,7 +40,8 @@ def judge(history: History) -> Finding | None:
         Severity.CRITICAL,
         history.step,
         "The run has not finished, and its records have stopped.",
-        f"The last was written {silence / 60:.0f} minutes ago. Its slowest recent step took "
-        f"{slowest:.3g} s.",
-        f"See whether the process was killed, or hangs in a collective or a data loader. {fix}",
+        f"The last record was written {silence / 60:.0f} minutes ago. The slowest recent step "
+        f"took {slowest:.3g} s.",
+        "Check whether the process was killed, or hangs in a collective operation or a data "
+        f"loader. {fix}",
     )

@@ -1,20 +1,23 @@
-"""Steps that have become much slower, for the same work.
+"""Steps have become much slower, for the same amount of work.
 
-Seven steps running took 3 times as long as usual for their tokens, and lost 1.5 s in all. Look for
-another job on the device, or a slow data source.
+It fires when 7 steps in a row take more than 3 times as long as usual, after allowing for larger
+batches, and the slowdown has cost at least 1.5 seconds in total.
+
+Look for another job on the device, thermal throttling, swapping, recompilation or a slow data
+source.
 """
 
 import numpy as np
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.stretches import onset
+from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.tables import MACHINE
 
 _SLOW_STEPS, _PAST_STEPS = 7, 10
 # A shared machine halves a run's speed now and then.
 _SLOWDOWN = 3.0
-# Steps of a few milliseconds are at the mercy of the operating system.
+# The operating system alone can triple a step of a few milliseconds.
 _LEAST_SECONDS_LOST = 1.5
 
 
@@ -38,7 +41,8 @@ def judge(history: History) -> Finding | None:
         Severity.WARNING,
         since,
         f"Steps have become {now / usual:.1f} times slower.",
-        f"One takes {now:.3g} s, and took {usual:.3g} s. The batches' size does not explain it.",
+        f"A step now takes {now:.3g} s, and took {usual:.3g} s before. The size of the batches "
+        "does not explain it.",
         "Look for another job on the device, throttling, swapping, recompilation or a slow data "
-        "source; dataloader_num_workers may help with the last.",
+        "source. For a slow data source, raise dataloader_num_workers.",
     )

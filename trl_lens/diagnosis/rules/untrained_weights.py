@@ -1,9 +1,16 @@
-"""Weights that were never trained and never will be, or whose training will not be saved.
+"""Some weights are random and frozen, or are trained but will not be saved.
 
-A frozen matrix looks newly initialised and its values are not in the checkpoint; a trainable tensor
-is not in the adapter's state dict; or a label is a token whose frozen output row is new, or the
-same as another's. A model that was built from a new configuration is taken to be trained from
-scratch on purpose. Set `modules_to_save`, or read the `missing_keys` of `output_loading_info=True`.
+It fires when:
+
+- a frozen weight matrix looks newly initialised, and its values are not in the checkpoint,
+- a trainable tensor is not in the adapter's state dict, or
+- a label is a token whose row in the frozen output layer is new, or is nearly the same as that of
+  another added token or as the mean row.
+
+A model that was built from a new configuration is assumed to be trained from scratch on purpose.
+
+Set `modules_to_save` in the PEFT config, or load the model with `output_loading_info=True` and read
+`missing_keys`.
 """
 
 from trl_lens.diagnosis.finding import Finding, Severity

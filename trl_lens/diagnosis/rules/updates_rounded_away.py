@@ -1,9 +1,15 @@
-"""16-bit weights whose updates are smaller than their last digit.
+"""The updates are too small for 16-bit weights, and are lost in rounding.
 
-Near the peak rate, a step changes under 10% of the elements of 16-bit weights, or of the norms'
-weights, or under 2% of one kind of tensor, such as DoRA's magnitudes. During Adam's warm-up, that
-share is predicted from the peak rate. Keep the weights in fp32 and use `bf16=True`. An optimiser
-that carries the rounding error over gets this warning too.
+It fires when a step at half of the peak learning rate or more changes:
+
+- less than 10% of the elements of the 16-bit weights, not counting embeddings,
+- less than 10% of the elements of the norm layers' weights, or
+- less than 2% of one kind of tensor, such as DoRA's magnitudes.
+
+During the warm-up of Adam or AdamW, the share is predicted from the peak learning rate. An
+optimiser that compensates for rounding errors, as with Kahan summation, gets this warning too.
+
+Keep the weights in fp32 and set `bf16=True` for mixed precision, or train an adapter.
 """
 
 import re
@@ -22,7 +28,7 @@ _HALF_GAP = {"bfloat16": 2**-8.5, "float16": 2**-11.5}
 _LEAST_CHANGED_SHARE, _NEXT_TO_NONE = 0.1, 0.02
 # Both ends of a schedule round away by design, so only steps near its peak are judged.
 _SHARE_OF_PEAK = 0.5
-# They move each weight by about the rate, and round to the nearest.
+# They move each weight by about the learning rate, and round to the nearest.
 _PREDICTABLE = ("Adam", "AdamW")
 
 
@@ -54,7 +60,7 @@ def judge(history: History) -> Finding | None:
     return Finding(
         Severity.WARNING,
         int(history.recent(UPDATES, 1).steps[0]),
-        f"The updates of {what} are too small for {dtype_of[names[0]]}, and round away.",
+        f"The updates of {what} are too small for {dtype_of[names[0]]}, and are lost in rounding.",
         f"{wording} {share:.1%} of their elements. {len(names)} of {judged.sum()} 16-bit tensors "
         f"are affected; the first is {names[0]}.",
         "Load the model with dtype=torch.float32 and set bf16=True for mixed precision, or train "
@@ -78,12 +84,13 @@ def _changed_shares(history: History, gaps: Floats) -> tuple[Floats, str]:
     updates = history.recent(UPDATES, 1)
     step = int(updates.steps[0])
     rate = history.recent(STEPS).between(step, step).column("lr")
-    peak = max(history.peak_rate, history.number(history.rate_setting) or 0)
+    peak = max(history.peak_lr, history.number(history.lr_setting) or 0)
     if (rate >= _SHARE_OF_PEAK * peak).any() and peak:
-        return updates.column("changed_share")[0], f"A step at a rate of {rate.item():.3g} changed"
+        wording = f"A step at a learning rate of {rate.item():.3g} changed"
+        return updates.column("changed_share")[0], wording
     if history.settings.get("optimizer") not in _PREDICTABLE or not peak:
-        raise NotCheckedError("No step near the peak rate has been sampled.")
+        raise NotCheckedError("No step near the peak learning rate has been sampled.")
     typical = updates.column("weight_norm")[0] / np.sqrt(history.layout.sizes)
-    # The share of a bell curve's values that are small enough for one rate to move them.
+    # The share of normally distributed weights that are small enough for one update to change them.
     shares = np.minimum(np.sqrt(2 / np.pi) * peak / gaps / typical, 1)
-    return shares, f"At the peak rate of {peak:.3g}, a step would change about"
+    return shares, f"At the peak learning rate of {peak:.3g}, a step would change about"

@@ -1,8 +1,11 @@
-"""A gradient that fades on its way toward the input.
+"""The gradient shrinks from layer to layer toward the input.
 
-For 4 steps, the first block's gradient is under 1/300 of the last's, or 1/10,000 of the whole. The
-module is the affected block nearest the loss. Look just after it for a missing skip connection or a
-saturated activation.
+It fires when, for 4 steps in a row, the gradient norm of the first block is below 1/300 of that of
+the last block, or below 1/10,000 of that of the whole model. The finding names the affected block
+that is nearest to the loss. A gradient of exactly 0 is reported by `no-gradient` instead.
+
+Look just after that block for a missing skip connection, a saturated activation or a very small
+scale.
 """
 
 import numpy as np
@@ -11,7 +14,7 @@ from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.layout import LAYERS
 from trl_lens.diagnosis.origins import last_affected
-from trl_lens.diagnosis.stretches import onset
+from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.tables import STEPS
 
 _STEPS = 4
@@ -30,8 +33,8 @@ def judge(history: History) -> Finding | None:
         rows = np.flatnonzero(towers == tower)
         norms = frame.column("grad_norm")[:, rows]
         # With the whole as a yardstick too, it is seen when it starts above the last block.
-        yardstick = np.maximum(norms[:, -1:], whole * (_ACROSS_DEPTH / _BELOW_THE_WHOLE))
-        fading = yardstick / norms
+        baseline = np.maximum(norms[:, -1:], whole * (_ACROSS_DEPTH / _BELOW_THE_WHOLE))
+        fading = baseline / norms
         # A gradient of exactly 0 is cut, which no-gradient reports.
         faded = np.isfinite(fading[:, 0]) & (fading[:, 0] > _ACROSS_DEPTH)
         if faded[-_STEPS:].all():
@@ -40,9 +43,9 @@ def judge(history: History) -> Finding | None:
             return Finding(
                 Severity.WARNING,
                 onset(frame.steps, faded),
-                "The gradient fades on its way toward the input.",
-                f"Its norm is {whole[-1, 0]:.3g} in all, {norms[-1, row]:.3g} in this layer and "
-                f"{norms[-1, 0]:.3g} in the first.",
+                "The gradient vanishes on its way toward the input.",
+                f"Its norm is {whole[-1, 0]:.3g} for the whole model, {norms[-1, row]:.3g} in "
+                f"this layer and {norms[-1, 0]:.3g} in the first.",
                 "Look just after this layer for a missing skip connection, a saturated activation "
                 "or a very small scale.",
                 frame.labels["layer"][rows[row]],

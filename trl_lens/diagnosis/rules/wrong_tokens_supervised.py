@@ -1,8 +1,12 @@
-"""Labels on padding, or on the prompts that the settings ask to leave out.
+"""The loss includes padding, or prompts that the settings say to leave out.
 
-3% of the labels are on padding, or 90% of the examples are supervised from end to end though
-`completion_only_loss` or `assistant_only_loss` is on. Set those labels to -100, or leave the
-collator to the trainer.
+It fires when:
+
+- at least 3% of the labels are on padding, or
+- 90% of the examples have a label on every token, although `completion_only_loss` or
+  `assistant_only_loss` is on.
+
+Set those labels to -100, or leave `data_collator` unset so that the trainer uses its own.
 """
 
 from trl_lens.diagnosis.finding import Finding, Severity

@@ -1,1 +1,1 @@
-"""Keeps a replay from leaving anything behind."""
+"""Keeps a replay from changing the state of training."""

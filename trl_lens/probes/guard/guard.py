@@ -24,7 +24,7 @@ class Guard:
     """Undoes each pass as soon as it is over, so that every pass starts from the same state.
 
     Watching a pass makes it several times slower where Python is the bottleneck. If one has written
-    to no tensor, the later ones will do as it did, so they only get its Python state put back.
+    to no tensor, the later ones will do the same, so only their Python state is restored.
     """
 
     def __init__(self, weights: Weights, owners: Sequence[object]) -> None:

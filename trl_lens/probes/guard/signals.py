@@ -1,4 +1,4 @@
-"""Holds signals back while the weights may be displaced, since a handler may save them."""
+"""Delays signals while the weights may be displaced, since a handler may save them."""
 
 import signal
 import threading
@@ -31,7 +31,7 @@ def holding_signals() -> Iterator[None]:
 
 def give_way_to_signals() -> None:
     if _held:
-        raise AbandonedError(f"It was given up at {signal.Signals(_held[0]).name}.")
+        raise AbandonedError(f"It was cancelled by {signal.Signals(_held[0]).name}.")
 
 
 def _deliver() -> None:

@@ -1,4 +1,4 @@
-"""Tells a batch from others without keeping its contents."""
+"""Identifies a batch without keeping its contents."""
 
 import hashlib
 from typing import Any

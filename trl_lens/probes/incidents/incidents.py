@@ -40,7 +40,7 @@ class _Pace:
 
 
 class Incidents:
-    """Unlike a `Probe`, it is set off by a step's own figures, which every rank has alike."""
+    """Unlike a `Probe`, it is triggered by a step's own metrics, which all ranks share."""
 
     name = INCIDENTS.name
 

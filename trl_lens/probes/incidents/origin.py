@@ -36,7 +36,7 @@ class Origin:
 
 class OriginFinder:
     """Each node of the autograd graph belongs to the innermost module that was running when it
-    was made. That places a bad gradient even where it is born between a module's children."""
+    was made. That places a bad gradient even where it arises between a module's children."""
 
     def __init__(self, weights: Weights, rows: int) -> None:
         anatomy, self._weights = weights.anatomy, weights

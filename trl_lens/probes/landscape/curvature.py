@@ -1,4 +1,4 @@
-"""The sharpest and the flattest direction, and what kind of place the weights are in."""
+"""The Hessian's extreme eigenvalues and their directions, and the local shape of the loss."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,7 +30,7 @@ _FOR_EDGE, _FOR_SPECTRUM = 0.25, 0.75
 _SETTLED_ERROR = 0.1
 # A change in the loss, as a share of it, over one unit of length, that counts as none.
 _NEGLIGIBLE = 1e-3
-_TOO_LITTLE_TIME = "time_budget left too few steps of Lanczos for it to converge."
+_TOO_LITTLE_TIME = "time_budget left too few Lanczos iterations for it to converge."
 _NOISY = "the gradient is noisy at small offsets, as with 16-bit arithmetic or routing to experts."
 
 
@@ -102,7 +102,7 @@ class Curvature(Probe):
         copies = self.context.copies
         with copies.borrowing(_LEAST_COPIES, _MOST_PRODUCTS + _WORKING_COPIES) as room:
             if not room:
-                raise NotMeasuredError(f"It needs room: {copies.shortage(_LEAST_COPIES)}.")
+                raise NotMeasuredError(f"It needs more memory: {copies.shortage(_LEAST_COPIES)}.")
             yield room
 
     def _edge(

@@ -23,7 +23,7 @@ from trl_lens.schema.tables import FIDELITY, PATH, SURFACE
 from trl_lens.training.step import NotMeasuredError
 
 LEAST_EVALUATIONS, MOST_EVALUATIONS = 17, 65
-"""The least are the first thirteen points, and four more that tell the error."""
+"""The minimum is the first thirteen points, and four more to estimate the error."""
 _ENOUGH_IF_SMOOTH = 40
 _LEAST_TRUE_LOSSES = 2
 # Of the time that is left after the path's plane.
@@ -125,7 +125,7 @@ class SurfaceSampler:
         variance_explained: float | None = None,
         random_walk_variance: float | None = None,
     ) -> list[Frame]:
-        """`since` is the clock and the replay's count when work on this plane began."""
+        """`since` is the time and the replay's count when work on this plane began."""
         replay, slope = self._replay, self._slope
         started, counted = since
 
@@ -148,16 +148,16 @@ class SurfaceSampler:
         caveats = [doubt] if doubt else []
         if slope.disagrees:
             caveats.append(
-                f"The loss's slope is {slope.ratio:.2g} times what its gradient says, so this is "
-                "not the surface that training descends. The usual causes are a stop-gradient in "
-                "the loss and 16-bit weights."
+                f"The measured slope of the loss is {slope.ratio:.2g} times what its gradient "
+                "predicts, so this is not the surface that training descends. The usual causes "
+                "are a stop-gradient in the loss and 16-bit weights."
             )
         if (grid.values[grid.measured] == slope.loss).all():
             caveats.append("The loss is the same at every point: this batch carries no signal.")
         if grid.error > _TRUSTED_ERROR:
             cause = "the loss is rough or noisy at this scale"
             if most < _ENOUGH_IF_SMOOTH:
-                cause = "time_budget left room for only a few points"
+                cause = "time_budget left time for only a few points"
             caveats.append(
                 f"Between the measured points it may be off by {grid.error:.0%} of its range: "
                 f"{cause}."

@@ -69,7 +69,7 @@ def _from_directions(path: Path, compressed: CompressedPath, centre: Direction) 
 def _perpendicular(axis: Tensor, weights: Weights) -> Tensor:
     """Some unit vector at a right angle to `axis`, for a path that is a straight line."""
     if weights.size < 2:
-        raise NotMeasuredError("A plane needs at least two trainable numbers.")
+        raise NotMeasuredError("A plane needs at least two trainable weights.")
     other = weights.randomise(torch.empty_like(axis), 0)
     orthogonalise(other, axis[None], weights)
     return other.div_(length_of(other, weights))

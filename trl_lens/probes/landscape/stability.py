@@ -1,8 +1,8 @@
 """Where an optimiser's edge of stability lies (Cohen et al. 2021, 2022).
 
 On a quadratic, an optimiser diverges once the top eigenvalue of `S H S` passes a limit that depends
-only on its momentum. `S^2` is each weight's step for a unit of gradient: the rate for SGD, and the
-rate over the root of the second moment for Adam.
+only on its momentum. `S^2` is each weight's step for a unit of gradient: the learning rate for SGD,
+and the learning rate over the root of the second moment for Adam.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -31,10 +31,12 @@ def edge_of(
     parameters: Sequence[nn.Parameter],
     rates: Sequence[float],
 ) -> Edge:
-    """`rates` are the groups' rates in the last step. The scheduler has moved on since."""
+    """`rates` are the groups' learning rates in the last step, before the scheduler stepped."""
     optimizer, *others = optimizers
     if others:
-        raise UnknownEdgeError("The edge is known for one optimiser, not for several together.")
+        raise UnknownEdgeError(
+            "The edge of stability is known for one optimiser, not for several together."
+        )
     rated: Iterable[dict[str, Any]] = (
         group | {"lr": r} for group, r in zip(optimizer.param_groups, rates, strict=False)
     )
@@ -49,7 +51,7 @@ def edge_of(
         limit = 2 * (1 + momentum) / (1 - momentum)
     else:
         raise UnknownEdgeError(
-            f"The edge is known for SGD and Adam, not {type(optimizer).__name__}."
+            f"The edge of stability is known for SGD and Adam, not {type(optimizer).__name__}."
         )
 
     def scale(index: int) -> Tensor:

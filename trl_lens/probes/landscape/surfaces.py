@@ -28,14 +28,15 @@ _LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 12
 # By then a few more passes are about a hundredth of the run.
 _STEPS_BEFORE_TIMING = 50
 _STEPS_BEFORE_FIRST = 150
-# In forward passes: a rough surface with its checks, and the closing work when fair and at least.
+# Costs in forward passes: a rough surface with its checks, and the final probes at fair and at
+# minimal quality.
 _PASSES_FOR_FIRST, _PASSES_FOR_CLOSING, _LEAST_PASSES_FOR_CLOSING = 30, 200, 110
 # Of the time for the closing probes, and of that for both planes.
 _FOR_SURFACES, _FOR_PATH = 0.5, 0.6
 
 
 class Surfaces(Probe):
-    """Draws the path's plane at its own pace or the user's, and the random one at the end.
+    """Draws the path's plane as the budget allows or on request, and the random one at the end.
 
     The random plane also stands in whenever there is no path to draw.
     """
@@ -67,7 +68,7 @@ class Surfaces(Probe):
             self.weights, step.number - 1, self._copies - _AXES, self._compressed, timed
         )
         if self.context.setup.steps_done and not self._goes_on(self._trajectory):
-            reason = "The checkpoint has no path to these weights: it starts here."
+            reason = "The checkpoint has no saved path for these weights, so the path starts here."
             return Reading(lambda: [step.gap(PATH.name, reason)])
         return None
 
@@ -113,7 +114,7 @@ class Surfaces(Probe):
         self._is_released = True
 
     def _affordable_pass(self, step: Step) -> float:
-        """In seconds. Surfaces get about half of the time that the coming steps will bring."""
+        """In seconds. Surfaces get about half of the budget that the coming steps will add."""
         budget, planned = self.context.time, self.context.setup.planned_steps
         each = self.settings.time_budget * budget.step_seconds / 2
         to_come = planned - step.number if planned else _STEPS_BEFORE_FIRST
@@ -168,5 +169,5 @@ class Surfaces(Probe):
     def _path(self, step: Step) -> Path:
         if self._trajectory is None:
             shortage = self.context.copies.shortage(copies_for(self.weights))
-            raise NotMeasuredError(f"The path needs room: {shortage}.")
+            raise NotMeasuredError(f"The path needs more memory: {shortage}.")
         return self._trajectory.path(step.number)

@@ -1,4 +1,4 @@
-"""Stands 32-bit copies in for 16-bit weights, in which small offsets would round away."""
+"""Substitutes 32-bit copies for 16-bit weights, in which small offsets would round away."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

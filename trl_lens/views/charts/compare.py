@@ -6,9 +6,9 @@ from typing import Literal
 from trl_lens.views import measures as m
 from trl_lens.views.chart import Chart, Group, Page
 from trl_lens.views.charts.common import if_rewarded
+from trl_lens.views.draw_context import Drawing
 from trl_lens.views.drawings.comparison import DepthOverlay, PairMap
 from trl_lens.views.drawings.lines import Lines
-from trl_lens.views.scene import Drawing
 
 _BY_DEPTH = "The blocks are ordered from the input, at 0, to the output, at 1."
 _SAME_SCALE = "The two maps share a colour scale."

@@ -3,10 +3,10 @@
 from trl_lens.schema import tables
 from trl_lens.views import measures as m
 from trl_lens.views.chart import Chart, Group, Page
+from trl_lens.views.draw_context import Drawing
 from trl_lens.views.drawings import rewards
 from trl_lens.views.drawings.lines import Lines
 from trl_lens.views.run_view import RunView
-from trl_lens.views.scene import Drawing
 
 
 def _if_rewarded(run: RunView) -> list[str]:

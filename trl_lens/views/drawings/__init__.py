@@ -1,1 +1,1 @@
-"""The kinds of chart. Each turns a scene into a plotly figure."""
+"""The kinds of chart. Each turns a `DrawContext` into a plotly figure."""

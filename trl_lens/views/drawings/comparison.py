@@ -8,12 +8,12 @@ import numpy as np
 from trl_lens.runs.envelopes import Envelope
 from trl_lens.schema.table import Table
 from trl_lens.views import figures
+from trl_lens.views.draw_context import DrawContext, NothingToDrawError, filters_for
 from trl_lens.views.drawings.depth import MOST_BARS
 from trl_lens.views.drawings.lines import MOST_IN_A_LEGEND, say_who_lacks_it
 from trl_lens.views.drawings.maps import Rows, extreme, map_figure, map_window
 from trl_lens.views.measures import Measure
 from trl_lens.views.run_view import RunView
-from trl_lens.views.scene import NothingToDrawError, Scene, filters_for
 from trl_lens.views.wire import Figure, Filter, Follows, Meta
 
 
@@ -33,36 +33,36 @@ class PairMap:
     def filters(self) -> tuple[Filter, ...]:
         return filters_for(self.table)
 
-    def draw(self, scene: Scene) -> Figure | None:
-        others = {run.name: run for run in scene.runs[1:]}
+    def draw(self, context: DrawContext) -> Figure | None:
+        others = {run.name: run for run in context.runs[1:]}
         if not others:
             raise NothingToDrawError("Tick a second run in the list to compare the two.")
         names = sorted(others, key=lambda name: not others[name].has(self.table))
-        pair = (scene.run, others[scene.choose("against", names)])
+        pair = (context.run, others[context.choose("against", names)])
         if not pair[1].has(self.table):
             raise NothingToDrawError(f"{pair[1].name} has no gradients by layer.")
-        scene.runs = pair
-        rows = [Rows.of(scene, run, self.measure) for run in pair]
-        window = map_window(scene, max(rows, key=lambda one: len(one.names)))
+        context.runs = pair
+        rows = [Rows.of(context, run, self.measure) for run in pair]
+        window = map_window(context, max(rows, key=lambda one: len(one.names)))
         this, other = (one.envelope(*window) for one in rows)
         if self.shows == "ratio":
-            scene.context["against"] = pair[1].name
-            scene.notes.append(
+            context.export_fields["against"] = pair[1].name
+            context.notes.append(
                 f"Blue cells are larger in {pair[1].name}, and orange ones in {pair[0].name}."
             )
-            return self._ratio(scene, pair, this, other, rows[0].column)
+            return self._ratio(context, pair, this, other, rows[0].column)
         both = np.concatenate([extreme(one, self.measure).ravel() for one in (this, other)])
         run, envelope = (pair[0], this) if self.shows == "this" else (pair[1], other)
-        scene.context["run"] = run.name
-        scene.notes.append(f"This is {run.name}.")
-        figure = map_figure(scene, self.measure, envelope, rows[0].column, scale_of=both)
-        if figure and run is not scene.run:
+        context.export_fields["run"] = run.name
+        context.notes.append(f"This is {run.name}.")
+        figure = map_figure(context, self.measure, envelope, rows[0].column, scale_of=both)
+        if figure and run is not context.run:
             figure.layout.update(shapes=[], annotations=[])
         return figure
 
     def _ratio(
         self,
-        scene: Scene,
+        context: DrawContext,
         pair: tuple[RunView, RunView],
         this: Envelope,
         other: Envelope,
@@ -70,8 +70,10 @@ class PairMap:
     ) -> Figure | None:
         mine, theirs = _matched(pair, this, other)
         if this.keys != other.keys:
-            scene.notes.append("The runs' layers differ, so blocks are matched by relative depth.")
-        bins = [(one.steps - 1) // (scene.stride or 1) for one in (this, other)]
+            context.notes.append(
+                "The runs' layers differ, so blocks are matched by relative depth."
+            )
+        bins = [(one.steps - 1) // (context.stride or 1) for one in (this, other)]
         _, here, there = np.intersect1d(bins[0], bins[1], return_indices=True)
         a, b = np.ix_(here, np.array(mine, int)), np.ix_(there, np.array(theirs, int))
         with np.errstate(all="ignore"):
@@ -83,7 +85,9 @@ class PairMap:
             this.broken[a] | other.broken[b],
         )
         ratio = Measure(self.table, "log2_ratio", "log₂ of the ratio", signed=True)
-        return map_figure(scene, ratio, envelope, row_name, statistic="ratio of the largest values")
+        return map_figure(
+            context, ratio, envelope, row_name, statistic="ratio of the largest values"
+        )
 
 
 @dataclass(frozen=True)
@@ -102,11 +106,11 @@ class DepthOverlay:
     def filters(self) -> tuple[Filter, ...]:
         return filters_for(self.table)
 
-    def draw(self, scene: Scene) -> Figure | None:
+    def draw(self, context: DrawContext) -> Figure | None:
         data = []
-        for index, run in enumerate(scene.runs):
-            step = run.step_near(self.table, scene.query.step) or 0
-            rows = Rows.of(scene, run, self.measure, self.where, MOST_BARS)
+        for index, run in enumerate(context.runs):
+            step = run.step_near(self.table, context.query.step) or 0
+            rows = Rows.of(context, run, self.measure, self.where, MOST_BARS)
             if blocks := _blocks(run, envelope := rows.envelope(step, step)):
                 fields = {rows.column: "customdata", "relative_depth": "x"}
                 meta = Meta(role="fixed", run=run.name, values={"step": step, **dict(self.where)})
@@ -122,8 +126,8 @@ class DepthOverlay:
                 )
         if not data:
             return None
-        say_who_lacks_it(scene, data)
-        scene.notes.append("Each run is shown at its last measured step up to the cursor.")
+        say_who_lacks_it(context, data)
+        context.notes.append("Each run is shown at its last measured step up to the cursor.")
         values = [value for trace in data for value in trace["y"]]
         y = figures.value_axis(self.measure.label, values, log=self.measure.log)
         legend = len(data) <= MOST_IN_A_LEGEND

@@ -6,36 +6,36 @@ from itertools import groupby
 
 import numpy as np
 
+from trl_lens.diagnosis.seen_rows import Examples, SeenRows
 from trl_lens.diagnosis.suspects import Suspect, spikes_in, suspects_among
-from trl_lens.diagnosis.uses import Examples, Uses
 from trl_lens.schema import tables
 from trl_lens.schema.table import Table
 from trl_lens.views import figures
+from trl_lens.views.draw_context import DrawContext
 from trl_lens.views.drawings.cells import number_cell, step_cell, text_cell
 from trl_lens.views.run_view import RunView
-from trl_lens.views.scene import Scene
 from trl_lens.views.wire import Figure, Follows, Meta, Sheet, Span
 
 _MOST_LISTED, _MOST_SUSPECTS, _MOST_POINTS, _BARS = 64, 20, 4000, 40
 _MOST_RANKED = 1000
 
 
-def uses_of(run: RunView) -> Uses:
-    return Uses(run.recent(tables.ROWS))
+def seen_rows_of(run: RunView) -> SeenRows:
+    return SeenRows(run.recent(tables.ROWS))
 
 
-def recent_uses(scene: Scene) -> Uses:
-    say_if_cut(scene, tables.ROWS)
-    return scene.run.once(uses_of)
+def recent_rows(context: DrawContext) -> SeenRows:
+    say_if_cut(context, tables.ROWS)
+    return context.run.once(seen_rows_of)
 
 
-def say_if_cut(scene: Scene, table: Table) -> None:
-    if first := scene.run.series.first_step_in_full(table):
-        scene.notes.append(f"This covers only the steps from {first:,} on.")
+def say_if_cut(context: DrawContext, table: Table) -> None:
+    if first := context.run.series.first_step_in_full(table):
+        context.notes.append(f"This covers only the steps from {first:,} on.")
 
 
 def _suspects(run: RunView) -> list[Suspect]:
-    return suspects_among(run.once(uses_of), spikes_in(run.recording), _MOST_RANKED)
+    return suspects_among(run.once(seen_rows_of), spikes_in(run.recording), _MOST_RANKED)
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class BatchTokens:
     follows = Follows.CURSOR
     filters = ()
 
-    def draw(self, scene: Scene) -> Sheet | None:
-        step, lines = scene.moment(self.table), []
-        spans = [span for span in scene.run.records(self.table) if span["step"] == step]
+    def draw(self, context: DrawContext) -> Sheet | None:
+        step, lines = context.moment(self.table), []
+        spans = [span for span in context.run.records(self.table) if span["step"] == step]
         for _, members in groupby(spans, key=lambda span: span["example"]):
             first, *_ = own = list(members)
             tokens = [
@@ -57,9 +57,9 @@ class BatchTokens:
             row = "" if first["row"] is None else int(first["row"])
             lines.append([text_cell(int(first["line"])), text_cell(row), tokens])
         if len({line[0][0].text for line in lines}) < len(lines):
-            scene.notes.append("Documents that are packed together share a line of the batch.")
+            context.notes.append("Documents that are packed together share a line of the batch.")
         if lines and not any(span["text"] and not span["special"] for span in spans):
-            scene.notes.append(
+            context.notes.append(
                 "The text itself is recorded only with keep_text=True and a Trainer."
             )
         return Sheet(["Line", "Row", "Tokens"], lines) if lines else None
@@ -78,20 +78,20 @@ class StepRows:
     follows = Follows.CURSOR
     filters = ()
 
-    def draw(self, scene: Scene) -> Sheet | None:
-        step, known = scene.moment(self.table), scene.run.once(uses_of).identities
-        uses = Uses(scene.run.recording.stream(self.table, step, step or 0))
-        reasons = {known[s.use]: s.reason for s in scene.run.once(_suspects)}
-        listed = np.argsort(-uses["loss"], kind="stable")[:_MOST_LISTED]
-        more = f", the {len(listed)} with the highest loss" if len(listed) < len(uses) else ""
-        scene.notes.append(f"Step {step or 0:,} had {len(uses):,} rows{more}.")
+    def draw(self, context: DrawContext) -> Sheet | None:
+        step, known = context.moment(self.table), context.run.once(seen_rows_of).identities
+        seen_rows = SeenRows(context.run.recording.stream(self.table, step, step or 0))
+        reasons = {known[s.occurrence]: s.reason for s in context.run.once(_suspects)}
+        listed = np.argsort(-seen_rows["loss"], kind="stable")[:_MOST_LISTED]
+        more = f", the {len(listed)} with the highest loss" if len(listed) < len(seen_rows) else ""
+        context.notes.append(f"Step {step or 0:,} had {len(seen_rows):,} rows{more}.")
         lines = [
             [
-                text_cell(uses.name_of(use)),
-                *(number_cell(uses[name][use]) for name in ("loss", "tokens")),
-                text_cell(reasons.get(uses.identities[use], "")),
+                text_cell(seen_rows.name_of(occurrence)),
+                *(number_cell(seen_rows[name][occurrence]) for name in ("loss", "tokens")),
+                text_cell(reasons.get(seen_rows.identities[occurrence], "")),
             ]
-            for use in listed
+            for occurrence in listed
         ]
         return Sheet(["Row", "Loss", "Tokens", "What stands out"], lines) if lines else None
 
@@ -102,17 +102,17 @@ class SuspectRows:
     follows = Follows.NOTHING
     filters = ()
 
-    def draw(self, scene: Scene) -> Sheet | None:
-        uses, suspects = recent_uses(scene), scene.run.once(_suspects)
-        if not len(uses):
+    def draw(self, context: DrawContext) -> Sheet | None:
+        seen_rows, suspects = recent_rows(context), context.run.once(_suspects)
+        if not len(seen_rows):
             return None
         if not suspects:
-            scene.notes.append("No row stands out.")
+            context.notes.append("No row stands out.")
         elif len(suspects) > _MOST_SUSPECTS:
-            scene.notes.append(f"These are the first {_MOST_SUSPECTS}. trl-lens rows lists more.")
+            context.notes.append(f"These are the first {_MOST_SUSPECTS}. trl-lens rows lists more.")
         lines = [
             [
-                *(text_cell(uses.name_of(s.use)), number_cell(s.loss)),
+                *(text_cell(seen_rows.name_of(s.occurrence)), number_cell(s.loss)),
                 *(step_cell(s.steps[0]), text_cell(s.reason)),
             ]
             for s in suspects[:_MOST_SUSPECTS]
@@ -126,13 +126,13 @@ class Lengths:
     follows = Follows.NOTHING
     filters = ()
 
-    def draw(self, scene: Scene) -> Figure | None:
-        uses = recent_uses(scene)
-        if not len(uses):
+    def draw(self, context: DrawContext) -> Figure | None:
+        seen_rows = recent_rows(context)
+        if not len(seen_rows):
             return None
-        lengths = np.fmax(uses["length"], uses["rejected_length"])
+        lengths = np.fmax(seen_rows["length"], seen_rows["rejected_length"])
         width = math.ceil((lengths.max() + 1) / _BARS)
-        is_cut, data = uses["truncated"] == 1, []
+        is_cut, data = seen_rows["truncated"] == 1, []
         for colour, (name, chosen) in enumerate({"whole": ~is_cut, "truncated": is_cut}.items()):
             bins, counts = np.unique(lengths[chosen] // width, return_counts=True)
             if counts.size:
@@ -156,19 +156,19 @@ class DataMap:
     follows = Follows.NOTHING
     filters = ()
 
-    def draw(self, scene: Scene) -> Figure | None:
-        uses = recent_uses(scene)
-        examples = Examples(uses)
-        means = examples.mean(uses["loss"])
-        spreads = np.sqrt(np.maximum(examples.mean(uses["loss"] ** 2) - means**2, 0))
+    def draw(self, context: DrawContext) -> Figure | None:
+        seen_rows = recent_rows(context)
+        examples = Examples(seen_rows)
+        means = examples.mean(seen_rows["loss"])
+        spreads = np.sqrt(np.maximum(examples.mean(seen_rows["loss"] ** 2) - means**2, 0))
         repeated = np.flatnonzero((examples.counts > 1) & np.isfinite(means))
         is_suspect = np.isin(
-            examples.first, [s.use for s in scene.run.once(_suspects)[:_MOST_SUSPECTS]]
+            examples.first, [s.occurrence for s in context.run.once(_suspects)[:_MOST_SUSPECTS]]
         )
         others = repeated[~is_suspect[repeated]]
         shown = others[figures.spaced(len(others), _MOST_POINTS)]
         if len(shown) < len(others):
-            scene.notes.append(f"{len(shown):,} of the {len(others):,} other rows are drawn.")
+            context.notes.append(f"{len(shown):,} of the {len(others):,} other rows are drawn.")
         groups = {"rows": shown, "suspicious": repeated[is_suspect[repeated]]}
         fields = {"row": "text", "mean_loss": "y", "loss_std": "x"}
         data = [
@@ -178,7 +178,7 @@ class DataMap:
                 "name": name,
                 "x": figures.numbers(spreads[chosen]),
                 "y": figures.numbers(means[chosen]),
-                "text": [uses.name_of(use) for use in examples.first[chosen]],
+                "text": [seen_rows.name_of(occurrence) for occurrence in examples.first[chosen]],
                 "marker": {"color": figures.colour(index), "size": 4 + 3 * index, "opacity": 0.75},
                 "hovertemplate": "row %{text}<br>%{y:.3~g} ± %{x:.2~g}<extra></extra>",
                 "meta": Meta(role="fixed", fields=fields, values={"series": name}),
@@ -195,6 +195,6 @@ def if_rows(run: RunView) -> list[str]:
 
 
 def if_repeated(run: RunView) -> list[str]:
-    uses = run.once(uses_of)
-    known = uses.identities[np.isfinite(uses["loss"])]
+    seen_rows = run.once(seen_rows_of)
+    known = seen_rows.identities[np.isfinite(seen_rows["loss"])]
     return [""] if len(np.unique(known)) < len(known) else []

@@ -7,14 +7,15 @@ import numpy as np
 
 from trl_lens.runs.envelopes import Envelope, stride_for
 from trl_lens.runs.grouping import Selection
+from trl_lens.runs.name_lists import first_few
 from trl_lens.schema import tables
 from trl_lens.schema.table import Table
 from trl_lens.views import figures, measures
+from trl_lens.views.draw_context import DrawContext, filters_for
 from trl_lens.views.drawings.maps import Rows
 from trl_lens.views.figures import Json
 from trl_lens.views.heatmaps import colour_bar, colour_scale, heatmaps, legend_notes, map_layout
 from trl_lens.views.measures import Measure
-from trl_lens.views.scene import Scene, filters_for
 from trl_lens.views.wire import Figure, Filter, Follows, Meta
 
 MOST_BARS = 4000
@@ -38,8 +39,8 @@ class Profile:
     def filters(self) -> tuple[Filter, ...]:
         return filters_for(self.table)
 
-    def draw(self, scene: Scene) -> Figure | None:
-        envelope = _at_cursor(scene, self.measure, Selection(("block", *self.by)))
+    def draw(self, context: DrawContext) -> Figure | None:
+        envelope = _at_cursor(context, self.measure, Selection(("block", *self.by)))
         if envelope is None:
             return None
         blocks = list(dict.fromkeys(key[0] for key in envelope.keys))
@@ -58,7 +59,7 @@ class Profile:
             for labels in [dict(zip(self.by, key, strict=True))]
         ]
         y = figures.value_axis(self.measure.label, envelope.high, log=self.measure.log)
-        return Figure(data, figures.layout(_depth_axis(scene, blocks), y, legend=True))
+        return Figure(data, figures.layout(_depth_axis(context, blocks), y, legend=True))
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,9 @@ class Grid:
     def filters(self) -> tuple[Filter, ...]:
         return filters_for(self.table)
 
-    def draw(self, scene: Scene) -> Figure | None:
-        selection = Selection(("block", self.across), scene.pick(self.table, self.pick))
-        envelope = _at_cursor(scene, self.measure, selection)
+    def draw(self, context: DrawContext) -> Figure | None:
+        selection = Selection(("block", self.across), context.pick(self.table, self.pick))
+        envelope = _at_cursor(context, self.measure, selection)
         if envelope is None:
             return None
         blocks: dict[str, int] = {}
@@ -92,7 +93,7 @@ class Grid:
         across = range(values.shape[1])
         fields = {"block": "y", self.across: "x"}
         data = heatmaps(self.measure, across, list(blocks), values, broken, fields)
-        scene.notes += legend_notes(data)
+        context.notes += legend_notes(data)
         if values.size <= 1024:
             data = [{**trace, "xgap": 1, "ygap": 1} for trace in data]
         x = figures.axis(
@@ -109,28 +110,26 @@ class Flow:
     follows = Follows.CURSOR
     filters = filters_for(table)
 
-    def draw(self, scene: Scene) -> Figure | None:
-        step, run = scene.moment(self.table) or 0, scene.run
-        rows = Rows.of(scene, run, measures.GRADIENT, most=MOST_BARS)
+    def draw(self, context: DrawContext) -> Figure | None:
+        step, run = context.moment(self.table) or 0, context.run
+        rows = Rows.of(context, run, measures.GRADIENT, most=MOST_BARS)
         envelope = rows.envelope(step, step)
-        if not _measured(scene, envelope):
+        if not _measured(context, envelope):
             return None
         names, norms = [key[0] for key in envelope.keys], envelope.high[0]
         sampled = run.step_near(tables.UPDATES, step) or 0
         directions = replace(rows, measure=measures.DIRECTION).envelope(sampled, sampled)
         if zeros := [name for name, norm in zip(names, norms, strict=True) if norm == 0]:
-            scene.notes.append(
-                f"The gradient is zero, and so has no bar, in {figures.some(zeros)}."
-            )
+            context.notes.append(f"The gradient is zero, and so has no bar, in {first_few(zeros)}.")
         options = ["direction", "norm"] if directions.count.any() else ["norm"]
         meta = Meta(role="fixed", fields={rows.column: "customdata", "grad_norm": "y"})
-        if scene.choose("colour", options) == "direction":
+        if context.choose("colour", options) == "direction":
             cosines = dict(zip(directions.keys, directions.high[0], strict=True))
             shades = np.array([cosines.get(key, np.nan) for key in envelope.keys])
             scale = colour_scale(measures.DIRECTION, shades)
             scale["colorbar"] = colour_bar("cosine with the last gradient")
             meta["values"] = {"direction_cosine": figures.numbers(shades), "cosine_step": sampled}
-            scene.notes += [f"The colours are from step {sampled:,}."] * (sampled != step)
+            context.notes += [f"The colours are from step {sampled:,}."] * (sampled != step)
         else:
             shades = np.log10(np.where(norms > 0, norms, np.nan), dtype=float)
             scale = colour_scale(measures.GRADIENT, norms)
@@ -147,7 +146,7 @@ class Flow:
             "meta": meta,
         }
         y = figures.axis(measures.GRADIENT.label, log=True, **_steady_range(rows))
-        return Figure([bars], figures.layout(_depth_axis(scene, names), y, right=84))
+        return Figure([bars], figures.layout(_depth_axis(context, names), y, right=84))
 
 
 def _steady_range(rows: Rows) -> Json:
@@ -160,24 +159,24 @@ def _steady_range(rows: Rows) -> Json:
     return {"range": [float(np.log10(lows.min())) - 0.3, float(np.log10(highs.max())) + 0.1]}
 
 
-def _at_cursor(scene: Scene, measure: Measure, selection: Selection) -> Envelope | None:
-    step = scene.moment(measure.table) or 0
-    blocks = set(scene.run.options(measure.table, "block")) - {tables.WHOLE_MODEL}
-    kept = set(scene.run.kept(blocks, scene.query))
-    envelope = scene.run.envelope(measure, selection, step, step, keeps=lambda k: k[0] in kept)
-    return envelope if _measured(scene, envelope) else None
+def _at_cursor(context: DrawContext, measure: Measure, selection: Selection) -> Envelope | None:
+    step = context.moment(measure.table) or 0
+    blocks = set(context.run.options(measure.table, "block")) - {tables.WHOLE_MODEL}
+    kept = set(context.run.kept(blocks, context.query))
+    envelope = context.run.envelope(measure, selection, step, step, keeps=lambda k: k[0] in kept)
+    return envelope if _measured(context, envelope) else None
 
 
-def _measured(scene: Scene, envelope: Envelope) -> bool:
+def _measured(context: DrawContext, envelope: Envelope) -> bool:
     """Whether there is anything to show. Says where that is not finite."""
     broken = [envelope.keys[index][0] for index in np.nonzero(envelope.broken)[1].tolist()]
     if layers := list(dict.fromkeys(broken)):
-        scene.notes.append(f"There is a {figures.NOT_FINITE} in {figures.some(layers)}.")
+        context.notes.append(f"There is a {figures.NOT_FINITE} in {first_few(layers)}.")
     return bool(broken or envelope.count.any())
 
 
-def _depth_axis(scene: Scene, names: Sequence[str]) -> Json:
-    layers = scene.run.layers
+def _depth_axis(context: DrawContext, names: Sequence[str]) -> Json:
+    layers = context.run.layers
     labels = [figures.shortened(layers.brief(name), 14) for name in names]
     if len(set(labels)) < len(labels):
         labels = figures.distinct_labels(names, 14)

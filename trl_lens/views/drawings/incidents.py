@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from trl_lens.schema import tables
+from trl_lens.views.draw_context import DrawContext
 from trl_lens.views.drawings.cells import step_cell, text_cell
-from trl_lens.views.scene import Scene
 from trl_lens.views.wire import Follows, Sheet
 
 _COLUMNS = {
@@ -23,10 +23,10 @@ class Incidents:
     follows = Follows.NOTHING
     filters = ()
 
-    def draw(self, scene: Scene) -> Sheet | None:
-        incidents = scene.run.records(self.table)
+    def draw(self, context: DrawContext) -> Sheet | None:
+        incidents = context.run.records(self.table)
         if len(incidents) > _MOST_LISTED:
-            scene.notes.append(f"These are the first {_MOST_LISTED} of {len(incidents):,}.")
+            context.notes.append(f"These are the first {_MOST_LISTED} of {len(incidents):,}.")
         rows = [
             [step_cell(each["step"]), *(text_cell(each[name]) for name in _COLUMNS.values())]
             for each in incidents[:_MOST_LISTED]

@@ -7,14 +7,15 @@ import numpy as np
 
 from trl_lens.runs.envelopes import Envelope
 from trl_lens.runs.grouping import Selection
+from trl_lens.runs.name_lists import first_few
 from trl_lens.schema import tables
 from trl_lens.schema.table import Table
 from trl_lens.views import figures
+from trl_lens.views.draw_context import DrawContext, filters_for
 from trl_lens.views.figures import Json
 from trl_lens.views.forecast import forecast_of, is_still_ahead
 from trl_lens.views.measures import Measure
 from trl_lens.views.run_view import RunView
-from trl_lens.views.scene import Scene, filters_for
 from trl_lens.views.step_axis import step_axis, with_events
 from trl_lens.views.wire import Figure, Filter, Follows, Meta
 
@@ -53,16 +54,16 @@ class Lines:
     def filters(self) -> tuple[Filter, ...]:
         return filters_for(self.table) if "block" in self.pick else ()
 
-    def draw(self, scene: Scene) -> Figure | None:
+    def draw(self, context: DrawContext) -> Figure | None:
         first = self.measures[0]
-        return line_figure(scene, list(self.series(scene)), self.axis or first.label, first.log)
+        return line_figure(context, list(self.series(context)), self.axis or first.label, first.log)
 
-    def series(self, scene: Scene) -> Iterator[Series]:
-        selection = Selection(self.by, self.where + scene.pick(self.table, self.pick))
+    def series(self, context: DrawContext) -> Iterator[Series]:
+        selection = Selection(self.by, self.where + context.pick(self.table, self.pick))
         where = dict(selection.where)
-        each = len(scene.run.options(self.table, self.by[-1], **where)) if self.by else 1
-        window = scene.window(self.table, selection, _points(each * len(scene.runs)))
-        for run in scene.runs:
+        each = len(context.run.options(self.table, self.by[-1], **where)) if self.by else 1
+        window = context.window(self.table, selection, _points(each * len(context.runs)))
+        for run in context.runs:
             for measure in self.measures:
                 envelope = run.envelope(measure, selection, *window)
                 for index, key in enumerate(envelope.keys):
@@ -70,7 +71,7 @@ class Lines:
                     name = " ".join(member) if member else " · ".join(key) or measure.label
                     labels = dict((*self.where, *zip(self.by, key, strict=True)))
                     own = Series(name, envelope.only([index]), measure.column, labels, None, member)
-                    yield replace(own, name=run.name, run=run.name) if scene.overlays else own
+                    yield replace(own, name=run.name, run=run.name) if context.overlays else own
 
 
 @dataclass(frozen=True)
@@ -81,11 +82,11 @@ class Scalar:
     follows = Follows.STEPS
     filters = ()
 
-    def draw(self, scene: Scene) -> Figure | None:
-        names = list(dict.fromkeys(name for run in scene.runs for name in scalar_names(run)))
-        name = scene.query.part or scene.choose("scalar", names, default="eval/loss")
-        series = [s for run in scene.runs for s in _scalar_series(scene, run, name)]
-        return line_figure(scene, series, figures.text(figures.shortened(name, 32)), log=False)
+    def draw(self, context: DrawContext) -> Figure | None:
+        names = list(dict.fromkeys(name for run in context.runs for name in scalar_names(run)))
+        name = context.query.part or context.choose("scalar", names, default="eval/loss")
+        series = [s for run in context.runs for s in _scalar_series(context, run, name)]
+        return line_figure(context, series, figures.text(figures.shortened(name, 32)), log=False)
 
 
 @dataclass(frozen=True)
@@ -100,27 +101,27 @@ class Progress:
     def table(self) -> Table:
         return self.measure.table
 
-    def draw(self, scene: Scene) -> Figure | None:
+    def draw(self, context: DrawContext) -> Figure | None:
         column = self.measure.column
         kinds = {
-            "training": Lines((self.measure,)).series(scene),
-            "evaluation": _scalar_series(scene, scene.run, f"eval/{column}"),
+            "training": Lines((self.measure,)).series(context),
+            "evaluation": _scalar_series(context, context.run, f"eval/{column}"),
         }
         series = [
             Series(kind, each.envelope, column, {"series": kind})
             for kind, found in kinds.items()
             for each in found
         ]
-        figure = line_figure(scene, series, self.measure.label, log=False)
-        forecast = forecast_of(scene.run)
+        figure = line_figure(context, series, self.measure.label, log=False)
+        forecast = forecast_of(context.run)
         if figure is None or forecast is None or not forecast.metric.endswith(column):
             return figure
         value, end = forecast.value, forecast.final_step
         if (
             value is None
             or end is None
-            or scene.query.last
-            or not is_still_ahead(scene.run, forecast)
+            or context.query.last
+            or not is_still_ahead(context.run, forecast)
         ):
             return figure
         low, high = (value if bound is None else bound for bound in (forecast.low, forecast.high))
@@ -142,14 +143,14 @@ def scalar_names(run: RunView) -> list[str]:
     return sorted({name for names in logged for name in names})
 
 
-def _scalar_series(scene: Scene, run: RunView, name: str) -> Iterator[Series]:
+def _scalar_series(context: DrawContext, run: RunView, name: str) -> Iterator[Series]:
     """From the lens's own copy if there is one, which has every step."""
     table = tables.METRICS if name in run.options(tables.METRICS, "name") else tables.SCALARS
     selection = Selection(where=(("name", name),))
-    window = scene.window(table, selection, _points(len(scene.runs)))
+    window = context.window(table, selection, _points(len(context.runs)))
     envelope = run.envelope(Measure(table, "value", name), selection, *window)
     if envelope.keys:
-        overlaid = run.name if scene.overlays else None
+        overlaid = run.name if context.overlays else None
         yield Series(overlaid or name, envelope, "value", {"name": name}, overlaid)
 
 
@@ -157,20 +158,22 @@ def _points(lines: int) -> int:
     return max(_POINTS_IN_A_FIGURE // max(lines, 1), 16)
 
 
-def line_figure(scene: Scene, series: Sequence[Series], title: str, log: bool) -> Figure | None:
+def line_figure(
+    context: DrawContext, series: Sequence[Series], title: str, log: bool
+) -> Figure | None:
     """The mean of each bin as a line, its extremes faintly behind, and a cross for a NaN."""
     measured = [s for s in series if s.envelope.count.any() or s.envelope.broken.any()]
     if not measured:
         return None
-    stride = scene.context["steps_in_bin"] = scene.stride or 1
+    stride = context.export_fields["steps_in_bin"] = context.stride or 1
     data = [t for index, one in enumerate(measured) for t in _traces(one, index, stride)]
-    say_who_lacks_it(scene, data)
+    say_who_lacks_it(context, data)
     if stride > 1 and any(s.envelope.count.max() > 1 for s in measured):
-        scene.notes.append(f"A point is the mean of {stride:,} steps. Faint lines are extremes.")
+        context.notes.append(f"A point is the mean of {stride:,} steps. Faint lines are extremes.")
     lows = np.concatenate([s.envelope.low.ravel() for s in measured])
     y = figures.value_axis(title, lows, log=log, fixedrange=True)
     legend = 1 < len(measured) <= MOST_IN_A_LEGEND
-    layout = figures.layout(step_axis(scene), y, legend=legend)
+    layout = figures.layout(step_axis(context), y, legend=legend)
     if any(s.envelope.broken.any() for s in measured):
         layout["yaxis2"] = {
             "overlaying": "y",
@@ -178,14 +181,16 @@ def line_figure(scene: Scene, series: Sequence[Series], title: str, log: bool) -
             "visible": False,
             "fixedrange": True,
         }
-        scene.notes.append("A red cross marks a NaN or an inf.")
-    return Figure(data, with_events(layout, scene))
+        context.notes.append("A red cross marks a NaN or an inf.")
+    return Figure(data, with_events(layout, context))
 
 
-def say_who_lacks_it(scene: Scene, data: Sequence[Json]) -> None:
+def say_who_lacks_it(context: DrawContext, data: Sequence[Json]) -> None:
     drawn = {trace["meta"].get("run") for trace in data}
-    if scene.overlays and (lacking := [run.name for run in scene.runs if run.name not in drawn]):
-        scene.notes.append(f"There are no values for {figures.some(lacking)}.")
+    if context.overlays and (
+        lacking := [run.name for run in context.runs if run.name not in drawn]
+    ):
+        context.notes.append(f"There are no values for {first_few(lacking)}.")
 
 
 def _traces(series: Series, index: int, stride: int) -> Iterator[Json]:

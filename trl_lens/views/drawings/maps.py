@@ -8,11 +8,11 @@ from trl_lens.runs.envelopes import Envelope
 from trl_lens.runs.grouping import Selection
 from trl_lens.schema.frames import Floats
 from trl_lens.schema.table import Table
+from trl_lens.views.draw_context import DrawContext, filters_for
 from trl_lens.views.figures import NOT_FINITE
 from trl_lens.views.heatmaps import heatmaps, legend_notes, map_layout
 from trl_lens.views.measures import Measure
 from trl_lens.views.run_view import RunView
-from trl_lens.views.scene import Scene, filters_for
 from trl_lens.views.step_axis import step_axis, with_events
 from trl_lens.views.wire import Figure, Filter, Follows
 
@@ -32,22 +32,22 @@ class Rows:
     @classmethod
     def of(
         cls,
-        scene: Scene,
+        context: DrawContext,
         run: RunView,
         measure: Measure,
         where: tuple[tuple[str, str], ...] = (),
         most: int = MOST_ROWS,
     ) -> "Rows":
-        query, column = scene.query, "layer"
+        query, column = context.query, "layer"
         if "parameter" in measure.table.columns:
             if query.name or "layer" in dict(where):
                 column = "parameter"
             elif query.kind:
-                where, scene.context["kind"] = (*where, ("kind", query.kind)), query.kind
+                where, context.export_fields["kind"] = (*where, ("kind", query.kind)), query.kind
         kept = run.kept(run.options(measure.table, column, **dict(where)), query)
         if len(kept) > most:
-            whose = f" of {run.name}" * (len(scene.runs) > 1)
-            scene.notes.append(
+            whose = f" of {run.name}" * (len(context.runs) > 1)
+            context.notes.append(
                 f"Only the first {most:,} of {len(kept):,} rows{whose} are shown. Filter the "
                 "layers to see the others."
             )
@@ -79,18 +79,20 @@ class StepMap:
     def filters(self) -> tuple[Filter, ...]:
         return filters_for(self.table)
 
-    def draw(self, scene: Scene) -> Figure | None:
-        if tower := scene.query.part:
-            if scene.query.tower not in ("", tower):
+    def draw(self, context: DrawContext) -> Figure | None:
+        if tower := context.query.part:
+            if context.query.tower not in ("", tower):
                 return None
-            scene.query = replace(scene.query, tower=tower)
-        rows = Rows.of(scene, scene.run, self.measure, scene.pick(self.table, self.pick))
-        envelope = rows.envelope(*map_window(scene, rows))
-        return map_figure(scene, self.measure, envelope, rows.column)
+            context.query = replace(context.query, tower=tower)
+        rows = Rows.of(context, context.run, self.measure, context.pick(self.table, self.pick))
+        envelope = rows.envelope(*map_window(context, rows))
+        return map_figure(context, self.measure, envelope, rows.column)
 
 
-def map_window(scene: Scene, rows: Rows) -> tuple[int, int, int]:
-    return scene.window(rows.measure.table, rows.selection, _MOST_CELLS // max(len(rows.names), 1))
+def map_window(context: DrawContext, rows: Rows) -> tuple[int, int, int]:
+    return context.window(
+        rows.measure.table, rows.selection, _MOST_CELLS // max(len(rows.names), 1)
+    )
 
 
 def extreme(envelope: Envelope, measure: Measure) -> Floats:
@@ -98,7 +100,7 @@ def extreme(envelope: Envelope, measure: Measure) -> Floats:
 
 
 def map_figure(
-    scene: Scene,
+    context: DrawContext,
     measure: Measure,
     envelope: Envelope,
     row_name: str,
@@ -109,15 +111,15 @@ def map_figure(
     """`statistic` says what a cell of several steps holds, if that is not their extreme."""
     if not (envelope.count.any() or envelope.broken.any()):
         return None
-    stride, values, broken = scene.stride or 1, extreme(envelope, measure).T, envelope.broken.T
+    stride, values, broken = context.stride or 1, extreme(envelope, measure).T, envelope.broken.T
     firsts = (envelope.steps - 1) // stride * stride + 1
     rows, middles = [key[0] for key in envelope.keys], firsts + (stride - 1) / 2
     fields = {"step": "text" if stride > 1 else "x", row_name: "y"}
     data = heatmaps(measure, middles.tolist(), rows, values, broken, fields, scale_of)
-    scene.context["steps_in_bin"] = stride
+    context.export_fields["steps_in_bin"] = stride
     if stride > 1:
         kept = statistic or ("largest value" if measure.keep == "high" else "smallest value")
-        scene.notes.append(f"Each column covers {stride:,} steps and shows the {kept}.")
+        context.notes.append(f"Each column covers {stride:,} steps and shows the {kept}.")
         at = envelope.high_at if measure.keep == "high" else envelope.low_at
         for trace in data:
             # The step of an extreme is known, and that of a NaN is not.
@@ -128,7 +130,7 @@ def map_figure(
             trace["hovertemplate"] = trace["hovertemplate"].replace("%{x}", when)
             what = NOT_FINITE if trace["meta"]["role"] == "broken" else kept
             trace["meta"]["values"] = {"statistic": what, **trace["meta"].get("values", {})}
-    scene.notes += legend_notes(data)
+    context.notes += legend_notes(data)
     if np.isnan(values[~broken]).any():
-        scene.notes.append("Blank cells were not measured.")
-    return Figure(data, with_events(map_layout(step_axis(scene), rows), scene))
+        context.notes.append("Blank cells were not measured.")
+    return Figure(data, with_events(map_layout(step_axis(context), rows), context))

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from trl_lens.schema import tables
 from trl_lens.schema.frames import Floats, is_missing
 from trl_lens.views import figures
+from trl_lens.views.draw_context import DrawContext
 from trl_lens.views.figures import Json
-from trl_lens.views.scene import Scene
 
 Columns = dict[str, NDArray[Any]]
 
@@ -59,7 +59,7 @@ class Plane:
     def caption(self) -> tuple[list[Json], int]:
         """The fidelity as annotations above the plot, and the pixels that they take.
 
-        It is part of the picture, so that it travels with every copy.
+        It is part of the picture, so that every copy of that includes it.
         """
         above = {"xref": "paper", "yref": "paper", "x": 0, "y": 1, "yanchor": "bottom"}
         above |= {"xanchor": "left", "align": "left", "showarrow": False}
@@ -90,15 +90,15 @@ class Plane:
             yield f"explains {known['variance_explained']:.0%} of the path's variance{baseline}"
 
 
-def chosen_plane(scene: Scene) -> Plane | None:
+def chosen_plane(context: DrawContext) -> Plane | None:
     """Offer the planes and the steps that have one, and read the one chosen."""
-    run = scene.run
-    name = scene.choose("plane", run.options(tables.SURFACE, "plane"), default="path")
+    run = context.run
+    name = context.choose("plane", run.options(tables.SURFACE, "plane"), default="path")
     frames = [f for f in run.frames(tables.SURFACE) if name in f.labels.get("plane", ())]
     steps = sorted({step for frame in frames for step in frame.steps.tolist()}, reverse=True)
     if not steps:
         return None
-    scene.step = step = int(scene.choose("surface", [str(step) for step in steps]))
+    context.step = step = int(context.choose("surface", [str(step) for step in steps]))
     grid = run.columns(tables.SURFACE, step, plane=name)
     x, columns = np.unique(grid["x"], return_inverse=True)
     y, rows = np.unique(grid["y"], return_inverse=True)
@@ -112,13 +112,13 @@ def chosen_plane(scene: Scene) -> Plane | None:
     # An older release let its interpolation overshoot.
     overshoots = (grid["loss"] < 0) & (measured.any() and not (grid["loss"][measured] < 0).any())
     if overshoots.any():
-        scene.notes.append("Blank areas were interpolated to below 0, and are not known.")
+        context.notes.append("Blank areas were interpolated to below 0, and are not known.")
     path = run.columns(tables.PATH, step, plane=name)
     fidelities = run.recording.records(tables.FIDELITY, step)
     stated = [row for row in fidelities if (row["step"], row["plane"]) == (step, name)]
     fidelity = stated[-1] if stated else {}
-    scene.context |= {"step": step, "plane": name, "trusted": fidelity.get("trusted") != 0}
-    scene.context |= {column: fidelity.get(column) for column in ("error", "caveat")}
+    context.export_fields |= {"step": step, "plane": name, "trusted": fidelity.get("trusted") != 0}
+    context.export_fields |= {column: fidelity.get(column) for column in ("error", "caveat")}
     return Plane(
         name,
         x,

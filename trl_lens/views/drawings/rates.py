@@ -7,8 +7,8 @@ import numpy as np
 from trl_lens.schema import tables
 from trl_lens.schema.frames import Floats, is_missing
 from trl_lens.views import figures
+from trl_lens.views.draw_context import DrawContext
 from trl_lens.views.figures import Json
-from trl_lens.views.scene import Scene
 from trl_lens.views.wire import Figure, Follows, Meta
 
 
@@ -18,8 +18,8 @@ class RateCurves:
     follows = Follows.CURSOR
     filters = ()
 
-    def draw(self, scene: Scene) -> Figure | None:
-        probe = scene.run.columns(self.table, scene.moment(self.table) or 0)
+    def draw(self, context: DrawContext) -> Figure | None:
+        probe = context.run.columns(self.table, context.moment(self.table) or 0)
         # The multiples double, so they are set at even distances.
         multiples = np.unique(probe["k"])
         data, measured = [], ~is_missing(probe["loss"])
@@ -47,12 +47,12 @@ class RateCurves:
             return None
         if (broken := probe["k"][measured & ~np.isfinite(probe["loss"])]).size:
             listed = ", ".join(f"{k:g}" for k in np.unique(broken))
-            scene.notes.append(f"The loss is {figures.NOT_FINITE} at k = {listed}.")
+            context.notes.append(f"The loss is {figures.NOT_FINITE} at k = {listed}.")
         x = figures.axis("k, the multiple of the last ten updates that is added")
         x |= {"type": "category", "categoryarray": [f"{k:g}" for k in multiples]}
         y = figures.axis("loss", **_near_the_lowest(probe["loss"]))
         if np.nanmax(probe["loss"], initial=-np.inf) > y.get("range", [np.inf])[-1]:
-            scene.notes.append("The highest losses are above the top of the axis.")
+            context.notes.append("The highest losses are above the top of the axis.")
         return Figure(data, figures.layout(x, y, legend=True))
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from trl_lens.diagnosis.uses import Examples
+from trl_lens.diagnosis.seen_rows import Examples
 from trl_lens.schema import tables
 from trl_lens.views import figures
-from trl_lens.views.drawings.data import recent_uses, say_if_cut
-from trl_lens.views.scene import Scene
+from trl_lens.views.draw_context import DrawContext
+from trl_lens.views.drawings.data import recent_rows, say_if_cut
 from trl_lens.views.wire import Figure, Follows, Meta, Sheet, Span
 
 _MOST_POINTS, _BARS = 1500, 20
@@ -21,9 +21,9 @@ class LengthAgainstReward:
     follows = Follows.NOTHING
     filters = ()
 
-    def draw(self, scene: Scene) -> Figure | None:
-        say_if_cut(scene, self.table)
-        if not (frames := scene.run.recent(self.table)):
+    def draw(self, context: DrawContext) -> Figure | None:
+        say_if_cut(context, self.table)
+        if not (frames := context.run.recent(self.table)):
             return None
         steps = np.concatenate([np.repeat(frame.steps, frame.rows) for frame in frames])
         tokens, rewards = (
@@ -33,7 +33,7 @@ class LengthAgainstReward:
         data = []
         shown = figures.spaced(len(steps), _MOST_POINTS)
         if len(shown) < len(steps):
-            scene.notes.append(f"{len(shown):,} of {len(steps):,} completions are drawn.")
+            context.notes.append(f"{len(shown):,} of {len(steps):,} completions are drawn.")
         thirds, fields = np.array_split(shown, 3), {"tokens": "x", "reward": "y"}
         for index, own in enumerate(filter(len, thirds)):
             points = {"x": figures.numbers(tokens[own]), "y": figures.numbers(rewards[own])}
@@ -54,12 +54,12 @@ class PromptsBySuccess:
     follows = Follows.NOTHING
     filters = ()
 
-    def draw(self, scene: Scene) -> Figure | None:
-        examples = Examples(uses := recent_uses(scene))
-        rewards = examples.mean(uses["reward"])
+    def draw(self, context: DrawContext) -> Figure | None:
+        examples = Examples(seen_rows := recent_rows(context))
+        rewards = examples.mean(seen_rows["reward"])
         if not (known := np.isfinite(rewards)).any():
             return None
-        is_tied = examples.total((uses["reward_std"] > 0).astype(float)) == 0
+        is_tied = examples.total((seen_rows["reward_std"] > 0).astype(float)) == 0
         edges, data = np.histogram_bin_edges(rewards[known], _BARS), []
         for index, (name, chosen) in enumerate(
             {"rewards differ": ~is_tied, "rewards always equal": is_tied}.items()
@@ -83,13 +83,13 @@ class EarlyAndLate:
     follows = Follows.CURSOR
     filters = ()
 
-    def draw(self, scene: Scene) -> Sheet | None:
-        steps = scene.run.step_near(self.table, 0), scene.moment(self.table)
+    def draw(self, context: DrawContext) -> Sheet | None:
+        steps = context.run.step_near(self.table, 0), context.moment(self.table)
         if steps[0] is None or steps[1] is None:
             return None
-        early, late = (scene.run.columns(self.table, step or 0) for step in steps)
+        early, late = (context.run.columns(self.table, step or 0) for step in steps)
         if not any(late["text"]):
-            scene.notes.append("Their text is recorded only with keep_text=True.")
+            context.notes.append("Their text is recorded only with keep_text=True.")
         lines = [
             [[Span(str(kind))], _described(early, row), _described(late, row)]
             for row, kind in reversed(list(enumerate(late["kind"])))

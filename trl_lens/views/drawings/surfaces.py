@@ -8,10 +8,10 @@ import numpy as np
 
 from trl_lens.schema import tables
 from trl_lens.views import figures
+from trl_lens.views.draw_context import DrawContext
 from trl_lens.views.drawings.planes import Columns, Plane, chosen_plane
 from trl_lens.views.figures import Json, numbers
 from trl_lens.views.heatmaps import colour_bar
-from trl_lens.views.scene import Scene
 from trl_lens.views.step_axis import along_steps
 from trl_lens.views.wire import Figure, Follows, Meta
 
@@ -36,8 +36,8 @@ class Surface:
     follows = Follows.NOTHING
     filters = ()
 
-    def draw(self, scene: Scene) -> Figure | None:
-        if (plane := chosen_plane(scene)) is None:
+    def draw(self, context: DrawContext) -> Figure | None:
+        if (plane := chosen_plane(context)) is None:
             return None
         known = plane.loss[np.isfinite(plane.loss)]
         low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 1.0)
@@ -73,8 +73,8 @@ class AlongPath:
     follows = Follows.NOTHING
     filters = ()
 
-    def draw(self, scene: Scene) -> Figure | None:
-        plane = chosen_plane(scene)
+    def draw(self, context: DrawContext) -> Figure | None:
+        plane = chosen_plane(context)
         if plane is None or not plane.paths:
             return None
         data: list[Json] = []
@@ -96,7 +96,7 @@ class AlongPath:
                     | {"line": {"color": figures.colour(len(data)), "width": 1.75}}
                     | {"marker": {"symbol": "diamond", "size": 8}}
                 )
-        x = figures.axis("step", range=[-0.01 * (scene.step or 1), 1.01 * (scene.step or 1)])
+        x = figures.axis("step", range=[-0.01 * (context.step or 1), 1.01 * (context.step or 1)])
         y = figures.axis("loss" if self.shows == "loss" else "distance (weight units)")
         return Figure(data, along_steps(figures.layout(x | {"fixedrange": True}, y, legend=True)))
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from trl_lens.schema import tables
 from trl_lens.views import figures
+from trl_lens.views.draw_context import DrawContext, NothingToDrawError
 from trl_lens.views.drawings.cells import number_cell, text_cell
 from trl_lens.views.drawings.surfaces import CAMERA, contour_levels
 from trl_lens.views.figures import Json, numbers, text
 from trl_lens.views.heatmaps import colour_bar
-from trl_lens.views.scene import NothingToDrawError, Scene
 from trl_lens.views.trials import Sweep, Trial, sweep_name, sweeps_in
 from trl_lens.views.wire import Figure, Follows, Meta, Sheet, Span
 
@@ -24,19 +24,19 @@ _LEAST_TICK_DISTANCE = 0.15
 class OfSweep:
     """Draws the sweep that the selected run belongs to."""
 
-    figure: Callable[[Sweep, Scene], Figure | Sheet]
+    figure: Callable[[Sweep, DrawContext], Figure | Sheet]
     table = tables.TRIAL
     follows = Follows.NOTHING
     filters = ()
 
-    def draw(self, scene: Scene) -> Figure | Sheet | None:
-        if (sweep := sweeps_in(scene.everyone).get(sweep_name(scene.run))) is None:
+    def draw(self, context: DrawContext) -> Figure | Sheet | None:
+        if (sweep := sweeps_in(context.everyone).get(sweep_name(context.run))) is None:
             return None
-        scene.context = {"sweep": sweep.name}
-        return self.figure(sweep, scene)
+        context.export_fields = {"sweep": sweep.name}
+        return self.figure(sweep, context)
 
 
-def trial_table(sweep: Sweep, scene: Scene) -> Sheet:
+def trial_table(sweep: Sweep, context: DrawContext) -> Sheet:
     rows = [
         [
             [Span(str(trial.number), value=trial.number, run=trial.run)],
@@ -54,7 +54,7 @@ def trial_table(sweep: Sweep, scene: Scene) -> Sheet:
     return Sheet(["Trial", *sweep.names, sweep.metric, "Steps", "Outcome", "Reason"], rows)
 
 
-def parallel_coordinates(sweep: Sweep, scene: Scene) -> Figure:
+def parallel_coordinates(sweep: Sweep, context: DrawContext) -> Figure:
     values = [trial.value or 0.0 for trial in sweep.finished]
     low, span = min(values, default=0), float(np.ptp(values or [0])) or 1.0
     results = {t.number: ((t.value or 0) - low) / span for t in sweep.finished}
@@ -85,16 +85,16 @@ def parallel_coordinates(sweep: Sweep, scene: Scene) -> Figure:
         for index, own in enumerate(ticks)
         for position, label in own.items()
     ]
-    scene.notes += list(sweep.verdicts())[:1]
+    context.notes += list(sweep.verdicts())[:1]
     return Figure(data, figures.layout(x, y, legend=True, left=16) | {"annotations": labels})
 
 
-def result_surface(sweep: Sweep, scene: Scene, *, flat: bool) -> Figure:
+def result_surface(sweep: Sweep, context: DrawContext, *, flat: bool) -> Figure:
     from scipy.interpolate import RBFInterpolator  # Slow to import, and only a sweep needs it.
 
     names = list(dict.fromkeys([*sweep.importances, *sweep.names]))
-    across = scene.choose("across", names)
-    along = scene.choose("along", [name for name in names if name != across])
+    across = context.choose("across", names)
+    along = context.choose("along", [name for name in names if name != across])
     known = [trial for trial in sweep.ranked if trial.value is not None]
     best_at: dict[tuple[float, ...], float] = {}
     for trial in known if along else ():
@@ -135,7 +135,7 @@ def result_surface(sweep: Sweep, scene: Scene, *, flat: bool) -> Figure:
     return Figure(data, {"scene": axes, "margin": margin, "showlegend": True})
 
 
-def importances(sweep: Sweep, scene: Scene) -> Figure:
+def importances(sweep: Sweep, context: DrawContext) -> Figure:
     if not (shares := sweep.importances):
         raise NothingToDrawError("This needs four trials that have ended.")
     meta = Meta(role="fixed", fields={"setting": "x", "importance": "y"})
@@ -145,7 +145,7 @@ def importances(sweep: Sweep, scene: Scene) -> Figure:
     return Figure([bars], figures.layout(x, figures.axis("share", range=[0, 1], tickformat=".0%")))
 
 
-def speed_and_stability(sweep: Sweep, scene: Scene) -> Figure:
+def speed_and_stability(sweep: Sweep, context: DrawContext) -> Figure:
     if not sweep.speeds:
         raise NothingToDrawError("This needs a trial that has finished.")
     steps, data = {trial.number: steps for trial, steps in sweep.speeds}, []
@@ -157,7 +157,7 @@ def speed_and_stability(sweep: Sweep, scene: Scene) -> Figure:
             | {"mode": "markers+text", "text": [str(t.number) for t in own]}
             | {"textposition": "middle right", "cliponaxis": False}
         )
-    scene.notes += list(sweep.verdicts())[1:3]
+    context.notes += list(sweep.verdicts())[1:3]
     x = figures.axis("steps to reach the median trial's result")
     return Figure(data, figures.layout(x, figures.axis("jitter of the gradient norm")))
 

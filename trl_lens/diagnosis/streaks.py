@@ -1,4 +1,4 @@
-"""Stretches of steps: how long something has held, and which steps count."""
+"""Streaks of steps: how long a condition has held, and which steps count."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,7 +7,7 @@ from trl_lens.schema.frames import Frame
 
 
 def could_move(steps: Frame) -> NDArray[np.bool_]:
-    """Which rows of the `steps` table had a rate above 0, and were not skipped by a loss scaler."""
+    """Which rows of `steps` had a learning rate above 0, and were not skipped by a loss scaler."""
     return np.asarray(~(steps.column("lr") <= 0) & np.isfinite(steps.column("grad_norm")))[:, 0]
 
 

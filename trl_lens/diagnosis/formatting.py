@@ -10,12 +10,12 @@ def headline(finding: Finding) -> str:
 
 
 def paragraph(finding: Finding, *, is_verdict: bool = False) -> str:
-    """The verdict has said its finding's message and fix already."""
+    """For the finding behind the verdict, the message and the fix have been printed already."""
     whole = (finding.message, finding.evidence, f"Try: {finding.fix}")
     lines = (finding.evidence,) if is_verdict else whole
     return "\n  ".join([headline(finding), *map(printable, lines)])
 
 
 def printable(text: str) -> str:
-    """Names and texts come from the user's files, and must not steer a terminal."""
+    """Names and texts come from the user's files, so terminal control characters are escaped."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,4 +1,4 @@
-"""Where the loss, or a policy's reward, is heading."""
+"""The learning curve of the loss, or of a policy's reward, and its trend."""
 
 from dataclasses import dataclass
 
@@ -21,16 +21,16 @@ _NOTICEABLE = 0.01
 
 @dataclass(frozen=True)
 class Line:
-    """A straight line through a stretch of a curve."""
+    """A least-squares line through a part of a curve."""
 
     level: float
     change: float
-    """From the stretch's first point to its last."""
+    """From the first point to the last."""
     error: float
-    """The standard error of `change`, allowing for neighbours that err alike."""
+    """The standard error of `change`, corrected for autocorrelation."""
     scatter: float
-    likeness: float
-    """The correlation of neighbouring residuals."""
+    autocorrelation: float
+    """The lag-1 autocorrelation of the residuals."""
 
     @property
     def is_flat(self) -> bool:
@@ -43,15 +43,15 @@ def line_through(values: Floats) -> Line:
     change = float(time @ values / (time @ time))
     residuals = values - level - change * time
     squares = float(residuals @ residuals)
-    likeness = float(residuals[1:] @ residuals[:-1]) / squares if squares else 0.0
+    autocorrelation = float(residuals[1:] @ residuals[:-1]) / squares if squares else 0.0
     scatter = (squares / (len(values) - 2)) ** 0.5
-    alike = min(max(likeness, 0.0), 0.8)
+    alike = min(max(autocorrelation, 0.0), 0.8)
     error = scatter * ((1 + alike) / (1 - alike) / float(time @ time)) ** 0.5
-    return Line(level, change, error, scatter, likeness)
+    return Line(level, change, error, scatter, autocorrelation)
 
 
 @dataclass(frozen=True)
-class Course:
+class LearningCurve:
     metric: str
     sign: int
     """1 for a loss and -1 for a reward."""
@@ -79,7 +79,7 @@ class Course:
         return line.change < 0 and not line.is_flat
 
     def flat_since(self) -> int | None:
-        """Where the longest flat stretch begins that covers the run's second half."""
+        """The first step of the longest flat part that covers the run's second half."""
         count = len(self.points)
         if count < LEAST_POINTS:
             raise NotCheckedError(f"It needs {LEAST_POINTS} records of the {self.metric}.")
@@ -96,7 +96,7 @@ def metric_of(history: History) -> str:
     return "reward" if history.has(POLICY) else "loss"
 
 
-def course_of(history: History) -> Course:
+def learning_curve_of(history: History) -> LearningCurve:
     metric = metric_of(history)
     points = history.curves[metric].points()
     if len(points) < (least := LEAST_POINTS if history.has(MACHINE) else _LEAST_PLAIN_POINTS):
@@ -105,5 +105,5 @@ def course_of(history: History) -> Course:
     steps, first = history.series(table, metric, opening=True)
     shows_start = bool(steps[0] <= _FIRST_STEPS)
     start = np.median(first[:3] if shows_start else first[:1])
-    signed = Points(points.steps, points.travel, sign * points.values)
-    return Course(metric, sign, signed, sign * float(start), shows_start)
+    signed = Points(points.steps, points.summed_lr, sign * points.values)
+    return LearningCurve(metric, sign, signed, sign * float(start), shows_start)

@@ -1,4 +1,4 @@
-"""The `rows` table as arrays, and how far each use of a row lies from those around it."""
+"""The `rows` table as arrays, and how far each occurrence of a row is from its neighbours."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -17,8 +17,8 @@ _LOSS_OFFSET = 0.05
 _LEAST_SPREAD = {"loss": 0.05, "rarity": 0.05, "repetition": 0.05}
 
 
-class Uses:
-    """An entry for each time that an example was trained on, in order. No value is NaN."""
+class SeenRows:
+    """An entry for each time that an example was trained on, in order. A missing value is NaN."""
 
     def __init__(self, frames: Iterable[Frame]) -> None:
         self._frames = list(frames)
@@ -38,7 +38,7 @@ class Uses:
 
     @cached_property
     def identities(self) -> Floats:
-        """The same for the uses of one example. An augmented one's fingerprint changes."""
+        """The same for all occurrences of an example, even if augmentation changes its tokens."""
         placed = self["row"] * 2**16 + np.nan_to_num(self["document"])
         return np.where(np.isnan(placed), -1 - self["fingerprint"], placed)
 
@@ -71,7 +71,7 @@ class Uses:
 
     @cached_property
     def _epochs(self) -> list[Integers]:
-        """The examples' first uses, their second ones and so on, where there are enough."""
+        """The examples' first occurrences, their second ones and so on, where there are enough."""
         order = np.argsort(self.identities, kind="stable")
         ordinals = np.empty(len(self), np.int64)
         in_order = self.identities[order]
@@ -94,23 +94,23 @@ def _running_median(values: Floats, widening: int = 1) -> Floats:
 
 
 class Examples:
-    """Each example's figures, over its uses."""
+    """Each example's statistics, over its occurrences."""
 
-    def __init__(self, uses: Uses) -> None:
-        self.uses = uses
-        _, self.first, self._of_use, self.counts = np.unique(
-            uses.identities, return_index=True, return_inverse=True, return_counts=True
+    def __init__(self, seen_rows: SeenRows) -> None:
+        self.seen_rows = seen_rows
+        _, self.first, self._of_occurrence, self.counts = np.unique(
+            seen_rows.identities, return_index=True, return_inverse=True, return_counts=True
         )
 
     def total(self, values: Floats) -> Floats:
-        return np.bincount(self._of_use, values, len(self.first)).astype(np.float64)
+        return np.bincount(self._of_occurrence, values, len(self.first)).astype(np.float64)
 
     def mean(self, values: Floats) -> Floats:
         known = np.isfinite(values)
         with np.errstate(invalid="ignore"):
             return self.total(np.where(known, values, 0)) / self.total(known.astype(float))
 
-    def uses_of(self, example: int) -> Integers:
+    def occurrences_of(self, example: int) -> Integers:
         return self._in_order[self._ends[example] - self.counts[example] : self._ends[example]]
 
     @property
@@ -119,7 +119,7 @@ class Examples:
 
     @cached_property
     def _in_order(self) -> Integers:
-        return np.argsort(self._of_use, kind="stable")
+        return np.argsort(self._of_occurrence, kind="stable")
 
     @cached_property
     def _ends(self) -> Integers:

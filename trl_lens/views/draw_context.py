@@ -1,4 +1,4 @@
-"""What a drawing is given: the runs, the query, and a place for its remarks."""
+"""What a drawing is given: the runs, the query, and a place for its notes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,14 +18,14 @@ class NothingToDrawError(Exception):
 
 
 @dataclass
-class Scene:
+class DrawContext:
     runs: Sequence[RunView]
     query: Query
     everyone: Sequence[RunView]
-    """All the runs that there are."""
+    """All the runs in the dashboard."""
     overlays: bool = False
     """Whether each line stands for a run, even if there is only one."""
-    context: dict[str, Any] = field(default_factory=dict)
+    export_fields: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
     step: int | None = None
@@ -53,7 +53,7 @@ class Scene:
 
     def moment(self, table: Table) -> int | None:
         """The step of `table` that the cursor stands for."""
-        self.step = self.context["step"] = self.run.step_near(table, self.query.step)
+        self.step = self.export_fields["step"] = self.run.step_near(table, self.query.step)
         return self.step
 
     def choose(self, key: str, options: Sequence[str], default: str | None = None) -> str:
@@ -73,7 +73,7 @@ class Scene:
                 picked[column] = self._choose_layer(options)
             else:
                 picked[column] = self.choose(column, options, default="block")
-        self.context |= picked
+        self.export_fields |= picked
         return tuple(picked.items())
 
     def _choose_layer(self, options: Sequence[str]) -> str:
@@ -97,7 +97,7 @@ class Drawing(Protocol):
     def filters(self) -> Sequence[Filter]:
         """Those that it applies."""
 
-    def draw(self, scene: Scene) -> Figure | Sheet | None: ...
+    def draw(self, context: DrawContext) -> Figure | Sheet | None: ...
 
 
 def filters_for(table: Table) -> tuple[Filter, ...]:

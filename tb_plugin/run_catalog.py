@@ -45,7 +45,7 @@ def folders_in(logdir: str, logdir_spec: str) -> dict[str, str]:
     return folders
 
 
-class Library:
+class RunCatalog:
     def __init__(self, folders: Mapping[str, str]) -> None:
         self._folders = folders
         self._logdirs: dict[str, Logdir] = {}

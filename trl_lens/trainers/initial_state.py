@@ -1,4 +1,4 @@
-"""What a trainer plans at its start, and what it got back from a checkpoint."""
+"""The schedule that a trainer plans, and the state that it restored from a checkpoint."""
 
 from collections.abc import Iterator
 
@@ -39,7 +39,7 @@ def start_frames(trainer: Trainer) -> Iterator[Frame]:
 
 
 def note_weights(state: TrainerState, model: nn.Module) -> None:
-    """Leave a figure in the checkpoint by which a later start knows the weights again."""
+    """Save the weights' scale in the checkpoint, so that a resume can check what it loaded."""
     if wrappers.holds_whole_weights(model):
         state.stateful_callbacks[_STATE_KEY] = {
             "step": state.global_step,

@@ -1,4 +1,4 @@
-"""Reads the loss along the direction of travel, which the rate probe measured."""
+"""Reads the learning rate probe: the loss along the direction of the last updates."""
 
 from dataclasses import dataclass
 
@@ -58,16 +58,16 @@ def readings(history: History, count: int, group: str = WHOLE_MODEL) -> list[Rea
     ]
 
 
-def telling_readings(history: History, share_of_run: float = 0.5) -> list[Reading]:
-    """All but those at the end of a schedule, which is slow by design.
+def informative_readings(history: History, share_of_run: float = 0.5) -> list[Reading]:
+    """All but those at the end of a schedule, where the learning rate is low by design.
 
-    A long run has time to go far, so its first probes alone do not speak for it.
+    A long run has time to improve, so its first probes alone are not enough.
     """
     probes, points = readings(history, LENGTH), history.curves["loss"].points()
     if probes[-1].step < share_of_run * (history.number("max_steps") or 0) or len(points) < 2:
         raise NotCheckedError("It needs a learning-rate probe late in the run.")
-    rates = np.gradient(points.travel, points.steps)
-    least = _SHARE_OF_PEAK * history.peak_rate
+    rates = np.gradient(points.summed_lr, points.steps)
+    least = _SHARE_OF_PEAK * history.peak_lr
     return [p for p in probes if p is probes[0] or np.interp(p.step, points.steps, rates) >= least]
 
 
@@ -78,18 +78,18 @@ def first_loss(history: History) -> float:
 def planned_peak(history: History) -> float:
     """The highest learning rate so far, or still to come."""
     planned = history.recent(SCHEDULE, 1).column("lr") if history.has(SCHEDULE) else 0
-    return max(history.peak_rate, float(np.max(planned)))
+    return max(history.peak_lr, float(np.max(planned)))
 
 
 def rates_to_try(history: History, factor: float) -> str:
     """Advice to multiply the learning rate by about `factor`."""
-    rate = max(planned_peak(history), history.number(history.rate_setting) or 0)
+    rate = max(planned_peak(history), history.number(history.lr_setting) or 0)
     span = f"between {rate * factor / _HALF_SPAN:.2g} and {rate * factor * _HALF_SPAN:.2g}"
-    return f"Set {history.rate_setting} {span}, in place of {rate:.2g}."
+    return f"Set {history.lr_setting} {span}, in place of {rate:.2g}."
 
 
 def groups_that_differ(history: History) -> str:
-    """Sentences on the groups of layers that want another rate than the rest, or `""`."""
+    """Sentences on the groups of layers that need a different learning rate, or `""`."""
     if not history.has(RATE_PROBE):
         return ""
     groups = dict.fromkeys(history.recent(RATE_PROBE, 1).labels["group"])
@@ -101,7 +101,8 @@ def groups_that_differ(history: History) -> str:
     slow = [group for group, ks in bests.items() if min(ks) >= 8 and max(whole) <= 1]
     fast = [group for group, ks in bests.items() if max(ks) < 0 and min(whole) >= 1]
     return "".join(
-        f" In a parameter group of their own, these could take a {change} rate: {', '.join(found)}."
+        f"In a parameter group of their own, these layers could use a {change} learning rate: "
+        f"{', '.join(found)}."
         for change, found in (("higher", slow), ("lower", fast))
         if found
     )

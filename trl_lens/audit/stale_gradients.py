@@ -1,4 +1,4 @@
-"""Looks once at whether a backward pass finds the last step's gradient still there."""
+"""Checks once whether a backward pass finds the previous step's gradient still there."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from trl_lens.schema.audit import Check, Fact
 from trl_lens.training.weights import Weights
 
 
-class Leftovers:
+class StaleGradientCheck:
     """A loop may clear the gradients anywhere between its update and its next backward pass."""
 
     def __init__(self, weights: Weights) -> None:
@@ -24,7 +24,7 @@ class Leftovers:
             hooks.on_gradient(self._weights.parameters[-1], self._look)
 
     def facts(self) -> Iterator[Fact]:
-        """After each step's backward passes. This waits for the device only if there is a doubt."""
+        """After each step's backward passes. It waits for the device only if a gradient was set."""
         found, self._found, self._has_stepped = self._found, [], True
         if found:
             self._is_done = True

@@ -1,4 +1,4 @@
-"""Changes to a model's input, each with the outputs that must move, or must not."""
+"""Perturbations of a model's input, each with the outputs that must or must not change."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,13 +15,13 @@ from trl_lens.training.documents import Documents, Flags, padding_in
 from trl_lens.training.model_calls import MEDIA, ModelCall
 
 CONTROL = "the beginning of the text"
-"""A classifier with a head of zeros does not follow this either, and is not judged."""
-ANSWER = "the end of the text"
+"""The control: a classifier with a head of zeros ignores this too, and is not checked."""
+TEXT_END = "the end of the text"
 
 _LEAST_TOKENS = 2
 
 
-class Question(NamedTuple):
+class Perturbation(NamedTuple):
     check: Check
     about: str
     changed: Keywords
@@ -29,8 +29,8 @@ class Question(NamedTuple):
     """The positions whose last hidden state is compared. `None`: all, or a classifier's logits."""
 
 
-class Questionnaire:
-    """On two of a call's lines at most: those with the most padding and the most documents."""
+class InputPerturbations:
+    """Uses at most two sequences of a call: those with the most padding and the most documents."""
 
     def __init__(self, call: ModelCall, data: DataSetup, *, classifies: bool) -> None:
         self._data, self._classifies = data, classifies
@@ -50,7 +50,7 @@ class Questionnaire:
         self._is_placeholder = np.isin(whole.ids, list(data.vocabulary.placeholders))
         self._is_text &= ~self._is_placeholder
 
-    def questions(self) -> Iterator[Question]:
+    def applicable(self) -> Iterator[Perturbation]:
         documents, is_text = self._documents, self._is_text
         predicts = None
         if documents.by_position and documents.targets.size:
@@ -58,33 +58,33 @@ class Questionnaire:
             predicts = counted[:, : is_text.shape[1]] & documents.real
         for key in MEDIA:
             if isinstance(values := self.inputs.get(key), Tensor) and values.is_floating_point():
-                yield Question(Check.IGNORES_INPUT, key, {key: 1 - values.flip(-1)}, predicts)
+                yield Perturbation(Check.IGNORES_INPUT, key, {key: 1 - values.flip(-1)}, predicts)
         if is_text.sum() < 2 * _LEAST_TOKENS:
             return
         padding = self._padding(documents)
         is_seq2seq = self._data.is_seq2seq
         if padding.any():
             real = None if is_seq2seq else documents.real & ~padding
-            yield Question(Check.SEES_PADDING, "padding", self._changing(padding), real)
+            yield Perturbation(Check.SEES_PADDING, "padding", self._changing(padding), real)
         if documents.count > documents.lines:
             is_first = documents.owners == documents.owners[:, :1]
             others = ~is_first & documents.real
-            yield Question(
+            yield Perturbation(
                 Check.SEES_OTHER_DOCUMENTS, "", self._changing(is_first & is_text), others
             )
         if is_seq2seq:
-            yield Question(Check.IGNORES_INPUT, "input_ids", self._changing(is_text), None)
+            yield Perturbation(Check.IGNORES_INPUT, "input_ids", self._changing(is_text), None)
         elif self._classifies:
             late = _second_half(is_text)
-            yield Question(Check.IGNORES_INPUT, CONTROL, self._changing(is_text & ~late), None)
-            yield Question(Check.IGNORES_INPUT, ANSWER, self._changing(late), None)
+            yield Perturbation(Check.IGNORES_INPUT, CONTROL, self._changing(is_text & ~late), None)
+            yield Perturbation(Check.IGNORES_INPUT, TEXT_END, self._changing(late), None)
         elif self._data.is_causal and predicts is not None:
             # Within what is supervised of one document, since a prefix may see all of itself.
             own = predicts & (documents.owners == documents.owners[predicts].max(initial=0))
             late = _second_half(own) & is_text
             earlier = own & ~_second_half(own) & is_text
             if min(late.sum(), earlier.sum()) >= _LEAST_TOKENS:
-                yield Question(Check.SEES_LATER_TOKENS, "", self._changing(late), earlier)
+                yield Perturbation(Check.SEES_LATER_TOKENS, "", self._changing(late), earlier)
 
     def _padding(self, documents: Documents) -> Flags:
         return ~documents.real | padding_in(documents.ids, self._data.vocabulary)

@@ -1,4 +1,4 @@
-"""The search itself."""
+"""Runs the trials of a sweep."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -50,19 +50,19 @@ def sweep(
     sampler: Sampler = "tpe",
     storage: str | optuna.storages.BaseStorage | None = None,
 ) -> SweepResult:
-    """Search for the settings that train best. Called again, it goes on where it was.
+    """Run a hyperparameter sweep. If it is called again, it continues where it stopped.
 
     Args:
         build_trainer: Makes a new trainer, with a new model, from one trial's values.
         sampling_config: For each setting, two floats for a range or any other list for choices;
             or `{"low": 1, "high": 8, "log": False}`, or `{"choices": [0.1, 0.3]}`.
-        trials: How many the search has in all, counting those of earlier calls and other processes.
+        trials: The total number of trials, including those of earlier calls and other processes.
         logdir: Each trial is a run in this folder, whose name is also the study's.
-        seed: For the sampler, and for the random state in which `build_trainer` is called.
-        metric: Any figure that the trainer logs.
+        seed: Seeds the sampler, and the global random state before each `build_trainer` call.
+        metric: Any metric that the trainer logs.
         direction: By default, a metric that ends in `loss` is minimised and any other maximised.
         sampler: `"tpe"` (Bayesian), `"grid"` or `"random"`.
-        storage: Optuna's, such as a database's URL. By default, a file in `logdir`.
+        storage: An Optuna storage, such as a database URL. By default, a file in `logdir`.
 
     Raises:
         ValueError: An argument is wrong.
@@ -73,31 +73,31 @@ def sweep(
     folder = _usable(logdir)
     with _quiet_optuna():
         study = Study(folder.name, storage or folder / "study.journal", space, goal)
-        search = _Search(study, folder, build_trainer, seed)
-        search.retry_the_dead()
+        worker = _SweepWorker(study, folder, build_trainer, seed)
+        worker.retry_dead_trials()
         while trial := study.ask(sampler, trials, seed):
-            search.run(trial)
-            search.retry_the_dead()
-        search.summarise()
+            worker.run(trial)
+            worker.retry_dead_trials()
+        worker.summarise()
     if (best := study.best) is None or best.value is None:
-        raise RuntimeError(f"No trial of the search finished. {study.first_reason()}")
+        raise RuntimeError(f"No trial of the sweep finished. {study.first_reason()}")
     return SweepResult(values_of(space, best.params), best.value, _name_of(best))
 
 
-class _Search:
-    """One process's part in a search."""
+class _SweepWorker:
+    """One process's part in a sweep."""
 
     def __init__(self, study: Study, logdir: Path, build_trainer: BuildTrainer, seed: int) -> None:
         self._study, self._logdir, self._build, self._seed = study, logdir, build_trainer, seed
         self._dispatcher = SinkDispatcher()
         self._wandb_project: str | None = None
 
-    def retry_the_dead(self) -> None:
-        for trial in self._study.retry_the_dead():
+    def retry_dead_trials(self) -> None:
+        for trial in self._study.retry_dead_trials():
             self._record(trial, Ending("interrupted", "Its process died, so it is tried again."))
 
     def run(self, trial: optuna.Trial) -> None:
-        ending = Ending("interrupted", "The search was interrupted, so it is tried again.")
+        ending = Ending("interrupted", "The sweep was interrupted, so it is tried again.")
         try:
             with heartbeat(trial):
                 ending = self._train(trial)
@@ -129,7 +129,7 @@ class _Search:
         if summary.reports_to_wandb(trainer) and not WandbTracker.active_run():
             summary.start_wandb_run(trainer, study.name, folder.name, values)
         opening = trial_frames(0, study, trial, Ending("running"), {})
-        return train_trial(trainer, folder, study.goal, study.bar(), opening)
+        return train_trial(trainer, folder, study.goal, study.pruning_threshold(), opening)
 
     def _record(self, trial: AnyTrial, ending: Ending) -> None:
         with self._dispatcher.containing("sweep"):
@@ -155,8 +155,8 @@ def _check(build_trainer: object, trials: object, seed: object, sampler: object)
         raise SettingError(f"sampler={sampler!r} is not one of {get_args(Sampler)}.")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise SettingError(
-            "A trial trains in one process. Start the script once for each device, without a "
-            "launcher: they will share the search."
+            "Each trial trains in one process. Start the script once per device, without a "
+            "launcher, and the processes will share the sweep."
         )
     if WandbTracker.active_run():
         raise SettingError("Each trial needs a W&B run of its own: call wandb.finish() first.")
@@ -164,7 +164,7 @@ def _check(build_trainer: object, trials: object, seed: object, sampler: object)
 
 def _usable(logdir: str | os.PathLike[str]) -> Path:
     if is_url(logdir):
-        raise SettingError(f"logdir={logdir!r} is not valid: a search needs a folder on a disk.")
+        raise SettingError(f"logdir={logdir!r} is not valid: a sweep needs a folder on a disk.")
     try:
         return Path(Settings.of(save_path=logdir).save_path or "").resolve()
     except SettingError as error:

@@ -1,4 +1,4 @@
-"""Puts the rules to a run's history as it grows."""
+"""Applies the rules to a run's history as it grows."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,8 +8,8 @@ import numpy as np
 from trl_lens.diagnosis.catalogue import RULES, Rule
 from trl_lens.diagnosis.diagnosis import Diagnosis
 from trl_lens.diagnosis.finding import Finding, NotApplicableError, NotCheckedError, Severity
+from trl_lens.diagnosis.forecast import Forecast, forecast_of
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.outlook import Outlook, outlook_of
 from trl_lens.diagnosis.verdict import by_importance
 from trl_lens.schema.frames import Frame
 
@@ -19,8 +19,8 @@ _CLOSELY_WATCHED_STEPS = 6
 _STEPS_UNTIL_A_CAUSE_SHOWS = 10
 
 
-class Doctor:
-    """Each rule speaks once, and again only if the matter has become graver."""
+class RuleEngine:
+    """Each rule reports once, and again only if the severity has risen."""
 
     def __init__(self) -> None:
         self.history = History()
@@ -28,7 +28,7 @@ class Doctor:
         self._rules = list(RULES)
         self._not_checked = {rule.name: NotCheckedError("The run is too short.") for rule in RULES}
         self._looked_at = dict.fromkeys(self._not_checked, 0)
-        self._said_at: dict[str, int] = {}
+        self._reported_at: dict[str, int] = {}
         self._first_step: int | None = None
 
     def take(self, frames: Iterable[Frame]) -> None:
@@ -37,7 +37,7 @@ class Doctor:
                 self.history.add(frame, index)
 
     def examine(self, *, closing: bool = False) -> list[Finding]:
-        """Ask the rules that are due, or all if the run is `closing`, and return what is new."""
+        """Run the rules that are due, or all if the run is `closing`, and return new findings."""
         fresh, self.history.fresh = self.history.fresh, set()
         step = self.history.step
         self._first_step = self._first_step or step
@@ -47,7 +47,7 @@ class Doctor:
             for rule in self._rules:
                 waited = early or step - self._looked_at[rule.name] >= rule.every
                 due = (rule.every == 1 or waited) and not fresh.isdisjoint(rule.wakes_on)
-                if (closing or due) and (finding := self._ask(rule)):
+                if (closing or due) and (finding := self._check(rule)):
                     found.append(finding)
         return found
 
@@ -60,17 +60,17 @@ class Doctor:
             by_importance(self.findings.values()),
             {name: str(why) for name, why in unchecked.items()},
             frozenset(inapplicable.intersection(unchecked)),
-            self.outlook(),
+            self.forecast(),
         )
 
-    def outlook(self) -> Outlook:
+    def forecast(self) -> Forecast:
         with np.errstate(all="ignore"):
-            return outlook_of(self.history, self.findings)
+            return forecast_of(self.history, self.findings)
 
-    def _ask(self, rule: Rule) -> Finding | None:
+    def _check(self, rule: Rule) -> Finding | None:
         self._looked_at[rule.name] = self.history.step
         said = [self.findings[name] for name in (rule.name, *rule.causes) if name in self.findings]
-        # A remark explains nothing, and a symptom that is graver than its cause is still news.
+        # An `info` finding explains nothing, and a symptom more severe than its cause is reported.
         covered = max(
             (f.severity.rank for f in said if f.rule == rule.name or f.severity != Severity.INFO),
             default=-1,
@@ -92,14 +92,17 @@ class Doctor:
         if finding is None or finding.severity.rank <= covered:
             return None
         self.findings[rule.name] = replace(finding, rule=rule.name)
-        self._said_at[rule.name] = self.history.step
+        self._reported_at[rule.name] = self.history.step
         self._withdraw_symptoms_of(self.findings[rule.name])
         return self.findings[rule.name]
 
     def _withdraw_symptoms_of(self, cause: Finding) -> None:
-        """A finding from before a resume has no time, and stays."""
+        """A finding from before a resume has no report step, and stays."""
         symptoms = {rule.name for rule in RULES if cause.rule in rule.causes} - {cause.rule}
-        for name in symptoms & self.findings.keys() & self._said_at.keys():
-            is_as_grave = self.findings[name].severity == cause.severity == Severity.WARNING
-            if is_as_grave and self.history.step - self._said_at[name] < _STEPS_UNTIL_A_CAUSE_SHOWS:
+        for name in symptoms & self.findings.keys() & self._reported_at.keys():
+            is_as_severe = self.findings[name].severity == cause.severity == Severity.WARNING
+            if (
+                is_as_severe
+                and self.history.step - self._reported_at[name] < _STEPS_UNTIL_A_CAUSE_SHOWS
+            ):
                 del self.findings[name]
