@@ -1,7 +1,9 @@
 """Takes the pictures in docs/images from real runs.
 
-python -m docs.make_images RUNS --run NAME
-python -m docs.make_images runs/search sweep --run trial-000
+python -m docs.make_images RUNS overview surface gradients data compare convergence --run NAME
+
+Those six are of the demo's run with garbled rows. `rewards` is of examples/reward_hacking.py, and
+`sweep` of any sweep.
 """
 
 import io
@@ -19,21 +21,21 @@ IMAGES = Path(__file__).parent / "images"
 
 # Each view's theme, height and further state.
 PICTURES: dict[str, tuple[Literal["light", "dark"], int, str]] = {
-    "overview": ("light", 900, "lens.smoothing=70"),
-    "surface": ("dark", 1080, ""),
-    "gradients": ("dark", 900, "lens.step=20"),
-    "heads": ("light", 860, "lens.choices=" + quote('{"block":"transformer.h.2","head":"11"}')),
-    "data": ("light", 1180, ""),
+    "overview": ("light", 960, ""),
+    "surface": ("dark", 860, ""),
+    "gradients": ("dark", 960, "lens.choices=" + quote('{"block":"gpt_neox.layers.2"}')),
+    "data": ("light", 1330, ""),
+    "compare": ("light", 960, ""),
+    "convergence": ("light", 1000, ""),
     "rewards": ("light", 1560, ""),
-    "compare": ("light", 860, "lens.smoothing=70"),
     "sweep": ("light", 1130, ""),
 }
 
 
 def main(
-    logdir: Annotated[Path, typer.Argument(help="A folder with two runs or more.")],
-    run: Annotated[str, typer.Option(help="The run in focus: a fine-tune of distilgpt2.")],
-    views: Annotated[list[str] | None, typer.Argument(help="By default, all but sweep.")] = None,
+    logdir: Path,
+    views: list[str],
+    run: Annotated[str, typer.Option(help="The run to select.")],
 ) -> None:
     IMAGES.mkdir(exist_ok=True)
     with (
@@ -41,7 +43,7 @@ def main(
         sync_playwright() as playwright,
         chromium(playwright) as browser,
     ):
-        for view in views or PICTURES.keys() - {"sweep"}:
+        for view in views:
             theme, height, state = PICTURES[view]
             page = browser.new_page(
                 viewport={"width": 1400, "height": height},

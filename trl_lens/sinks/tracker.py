@@ -64,8 +64,8 @@ class TrackerSink:
                 self._end_step()
             elif frame.table == tables.FINDINGS.name:
                 self._alert(Finding.in_frame(frame))
-            elif frame.labels.get("kind") in (("finished",), ("failed",)):
-                self._has_ended = frame.table == tables.EVENTS.name
+            elif frame.table == tables.EVENTS.name:
+                self._has_ended |= frame.labels["kind"][0] in ("finished", "failed")
 
     def refresh(self) -> None:
         self._has_news, self._refreshed_step = False, self._window.step
