@@ -8,7 +8,7 @@ from time import time_ns
 import numpy as np
 from numpy.typing import NDArray
 
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.schema import tables
 from trl_lens.schema.frames import Floats, Frame
 from trl_lens.schema.table import Table
@@ -46,7 +46,7 @@ class GeneratedRun:
         rows = [("model.embed.weight", "", "embedding"), *inside, ("lm_head.weight", "", "other")]
         self.parameters, self._holders, kinds = zip(*rows, strict=True)
         self._labels = {"parameter": self.parameters, "block": self._holders}
-        self.sink = EventSink(self.folder, Start(self.folder.name, time_ns(), self.step))
+        self.sink = EventSink(self.folder, Launch(self.folder.name, time_ns(), self.step))
         settings = {"seed": "42", **self.settings}
         self.add(
             tables.EVENTS.at(self.step, kind="started"),

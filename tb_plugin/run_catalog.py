@@ -77,7 +77,7 @@ class RunCatalog:
         with self.opened() as dashboard:
             self._read()
             run = dashboard.run(name)
-            if run_id not in (None, run.recording.starts[0].run_id):
+            if run_id not in (None, run.recording.launches[0].run_id):
                 raise inbox.NotListeningError(f"Another run now has the name {name!r}.")
             inbox.send(self._homes[name], run.recording, order)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.diagnosis.faults.operations import first_start
+from benchmarks.diagnosis.faults.operations import first_launch
 from benchmarks.diagnosis.splits import Split
 from benchmarks.diagnosis.workload import Workload
 from trl_lens.trainers.recipes import CHECKPOINTING
@@ -56,7 +56,7 @@ _TINY = {
     "bf16-checkpointed": _options("sft", 5e-3, 30, bf16=True, **{CHECKPOINTING: True}),
     "lora": _options("sft", 5e-3, lora=True, primed=True, real=True, warmup_steps=6),
     "half-frozen": _options("trainer", 5e-3, prepare=_half_frozen, primed=True, real=True),
-    "resumed": _options("sft", 5e-3, 30, prepare=first_start),
+    "resumed": _options("sft", 5e-3, 30, prepare=first_launch),
     "experts": _options("sft", 5e-3, 60, real=True),
     "dpo": _options("dpo", 1e-4, 60, primed=True, real=True),
     "dpo-lora": _options("dpo", 5e-4, 40, lora=True, primed=True, gradient_accumulation_steps=2),

@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from benchmarks.generated_run import GeneratedRun
 from benchmarks.stage import tensorboard
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.schema import tables
 from trl_lens.sinks.events import EventSink
 
@@ -22,7 +22,7 @@ def test_a_new_run_takes_neither_the_selection_nor_a_link(open_tab, new_page, tm
         expect(tab.field("Runs")).to_contain_text("newer")
         expect(tab.selected_run()).to_have_text("mine")
 
-        same_folder = EventSink(tmp_path / "mine", Start("another", 2**62))
+        same_folder = EventSink(tmp_path / "mine", Launch("another", 2**62))
         same_folder.write([tables.STEPS.at(1, loss=1)])
         same_folder.close()
         expect(tab.selected_run()).to_have_text("mine (1)")

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.diagnosis.faults import FAULTS
 from benchmarks.diagnosis.faults.fault import Site
-from benchmarks.diagnosis.faults.operations import CrashError, first_start
+from benchmarks.diagnosis.faults.operations import CrashError, first_launch
 from tests.support.diagnosing import alarms, reviewed
 from tests.support.recording import only_run
 from trl_lens.diagnosis.catalogue import RULES
@@ -69,7 +69,7 @@ def healthy_twin(tmp_path_factory):
         key = repr((fault.onset, fault.options, fault.needs_experts, resumes))
         if key not in diagnoses:
             run = workload_of(fault, tmp_path_factory.mktemp("twin"))
-            run.train(first_start(run) if resumes else None)
+            run.train(first_launch(run) if resumes else None)
             diagnoses[key] = reviewed(run.folder)
         return diagnoses[key]
 

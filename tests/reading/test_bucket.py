@@ -12,7 +12,7 @@ import fsspec
 import pytest
 
 import trl_lens
-from benchmarks.diagnosis.faults.operations import first_start
+from benchmarks.diagnosis.faults.operations import first_launch
 from benchmarks.diagnosis.workload import Workload
 from benchmarks.generated_run import SPIKE, GeneratedRun
 from benchmarks.stage import tensorboard
@@ -144,7 +144,7 @@ def test_training_writes_to_a_bucket_through_an_outage(
 
 def test_a_resumed_run_goes_on_in_its_bucket(bucket, tmp_path):
     run = Workload(tmp_path, steps=12, lens={"save_path": f"{bucket}/x"})
-    run.train(first_start(run))
+    run.train(first_launch(run))
     assert only_run(bucket).table("steps")["step"].tolist() == list(range(1, 13))
 
 

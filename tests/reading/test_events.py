@@ -22,7 +22,7 @@ import trl_lens
 from tests.support.commands import run_command
 from tests.support.recording import only_run, reasons
 from trl_lens.runs import codec, event_file
-from trl_lens.runs.codec import Decoder, Encoder, Start
+from trl_lens.runs.codec import Decoder, Encoder, Launch
 from trl_lens.runs.logdir import Logdir
 from trl_lens.runs.recording import Recording
 from trl_lens.schema.frames import MISSING, Frame, is_missing
@@ -32,7 +32,7 @@ from trl_lens.sinks.events import EventSink
 
 def write_steps(folder, steps, run_id="run", resumed_from=0, loss=1.0):
     """A chunk for each step."""
-    sink = EventSink(folder, Start(run_id, time.time_ns(), resumed_from))
+    sink = EventSink(folder, Launch(run_id, time.time_ns(), resumed_from))
     for step in steps:
         sink.write([STEPS.at(step, loss=loss)])
         sink.flush()
@@ -55,7 +55,7 @@ def steps_in(folder):
     st.sampled_from([np.float32, np.float64]),
 )
 def test_the_codec_keeps_names_numbers_and_gaps(steps, dtype):
-    encoder, decoder, decoded = Encoder(Start("run", 1)), Decoder(), []
+    encoder, decoder, decoded = Encoder(Launch("run", 1)), Decoder(), []
     for step, rows in enumerate(steps * 2):
         values = np.array([MISSING if value is None else value for _, value in rows], dtype)
         frame = GRADIENTS.at(step, parameter=[name for name, _ in rows], grad_norm=values)
@@ -69,7 +69,10 @@ def test_the_codec_keeps_names_numbers_and_gaps(steps, dtype):
 
 
 def test_names_are_sent_once():
-    encoder, names = Encoder(Start("run", 1)), tuple(f"model.layers.{i}.weight" for i in range(300))
+    encoder, names = (
+        Encoder(Launch("run", 1)),
+        tuple(f"model.layers.{i}.weight" for i in range(300)),
+    )
     frames = (GRADIENTS.at(s, parameter=names, grad_norm=np.ones(300, np.float32)) for s in (1, 2))
     first, second = (encoder.encode([frame]) for frame in frames)
     assert b"layers.299" in first
@@ -77,7 +80,7 @@ def test_names_are_sent_once():
 
 
 def test_losing_the_names_costs_nine_frames_at_most():
-    encoder, decoder, read = Encoder(Start("run", 1)), Decoder(), []
+    encoder, decoder, read = Encoder(Launch("run", 1)), Decoder(), []
     frames = [GRADIENTS.at(step, parameter=["a", "b"], grad_norm=1.0) for step in range(1, 13)]
     for chunk in [encoder.encode([frame]) for frame in frames][1:]:
         with suppress(codec.UnreadableChunkError):
@@ -179,7 +182,7 @@ def test_what_is_past_a_limit_is_skipped_without_being_loaded(tmp_path):
     huge = Frame(GRADIENTS.name, np.arange(2, 10_002), len(names), {"parameter": names}, {})
     length = (event_file.MOST_RECORD_BYTES + 1).to_bytes(8, "little")
     with path.open("ab") as file:
-        file.write(event_file.chunk_record(2, Encoder(Start("run", 1)).encode([huge])))
+        file.write(event_file.chunk_record(2, Encoder(Launch("run", 1)).encode([huge])))
         file.write(length + event_file._checksum(length).to_bytes(4, "little"))
         file.truncate(file.tell() + event_file.MOST_RECORD_BYTES + 5)
     tracemalloc.start()
@@ -195,7 +198,7 @@ def test_what_is_past_a_limit_is_skipped_without_being_loaded(tmp_path):
 @given(st.lists(st.tuples(st.integers(0, 999), st.binary(max_size=3)), min_size=1, max_size=4))
 def test_a_changed_chunk_is_refused_or_makes_a_table(changes):
     frames = [HEADS.at(7, block="a", head=[0, 1], entropy=1.0), MACHINE.at(7, tokens=[3, MISSING])]
-    data = bytearray(Encoder(Start("run", 1)).encode(frames))
+    data = bytearray(Encoder(Launch("run", 1)).encode(frames))
     for place, replacement in changes:
         data[place % len(data) : place % len(data) + 1] = replacement
     recording = Recording()
@@ -227,7 +230,7 @@ def test_a_path_without_runs_says_so(tmp_path):
 
 
 def test_export_tells_no_value_from_nan_and_keeps_text_as_text(tmp_path):
-    sink = EventSink(tmp_path / "a", Start("a", 1))
+    sink = EventSink(tmp_path / "a", Launch("a", 1))
     norms = np.array([0.1, MISSING, math.nan, -math.inf], np.float32)
     sink.write([GRADIENTS.at(7, parameter=['a,"b"', "=1+1", "@c", "d"], grad_norm=norms)])
     sink.close()

@@ -17,7 +17,7 @@ from tests.support.drawing import cells, drawn, trace
 from trl_lens.diagnosis import rule_engine, saved_state
 from trl_lens.diagnosis.review import review
 from trl_lens.runs import event_file, event_log, files, indexed_segment, series
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.grouping import Selection
 from trl_lens.runs.logdir import Logdir
 from trl_lens.runs.lookup import read_recordings
@@ -87,22 +87,22 @@ def frames_at(step, draw):
 
 
 def write(folder, stretches=((0, 700), (333, 900))):
-    """Returns the same run in memory. Each start is a pair of steps."""
+    """Returns the same run in memory. Each launch is a pair of steps."""
     reference, draw = Recording(), np.random.default_rng(0)
     for begin, end in stretches:
-        start = Start("run", time.time_ns(), begin)
+        launch = Launch("run", time.time_ns(), begin)
         blocks = [name[:3] * name.startswith("h.") for name in NAMES]
         kinds = list(NAMES.values())
         chunks = [[tables.PARAMETERS.at(begin, parameter=list(NAMES), block=blocks, kind=kinds)]]
         for first in range(begin + 1, end + 1, 9):
             steps = range(first, min(first + 9, end + 1))
             chunks.append([frame for step in steps for frame in frames_at(step, draw)])
-        sink = EventSink(folder, start)
+        sink = EventSink(folder, launch)
         for chunk in chunks:
             sink.write(chunk)
             sink.flush()
         sink.close()
-        reference.add(start, [frame for chunk in chunks for frame in chunk])
+        reference.add(launch, [frame for chunk in chunks for frame in chunk])
     indexed_segment._RECENT.clear()
     return reference
 
@@ -241,7 +241,7 @@ def test_a_spike_keeps_its_step_and_its_tensor(tmp_path, monkeypatch):
 
 @pytest.mark.in_full("report")
 def test_training_draws_its_report_without_reading_its_events(tmp_path, monkeypatch):
-    openers = sink_openers(tmp_path / "run", Start("run", 1), print)
+    openers = sink_openers(tmp_path / "run", Launch("run", 1), print)
     sinks = {name: open_sink() for name, open_sink in openers if name != "heartbeat"}
     draw, opened, read = np.random.default_rng(0), [], files.Location.read
     monkeypatch.setattr(files.Location, "read", lambda *a: opened.append(a[0].path) or read(*a))
@@ -290,7 +290,7 @@ def test_a_diagnosis_goes_on_from_trainings(tmp_path, monkeypatch):
     monkeypatch.setattr(saved_state, "LEAST_STEPS", 10)
     Workload(tmp_path, steps=25).train()
     recording = only_recording(tmp_path / "run")
-    assert saved_state.load(recording.starts)[1] == 25
+    assert saved_state.load(recording.launches)[1] == 25
     quick = review(recording)
     shutil.rmtree(tmp_path / "cache")
     assert quick == review(recording)

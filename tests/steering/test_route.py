@@ -22,7 +22,7 @@ def ask(tmp_path):
     """Returns the response's status, and the orders that arrived."""
     for name in ("live", "deaf"):
         GeneratedRun(tmp_path / name)
-    inbox = Inbox(tmp_path / "live", read_recordings(tmp_path)["live"].starts[0])
+    inbox = Inbox(tmp_path / "live", read_recordings(tmp_path)["live"].launches[0])
     inbox.open()
     catalog = RunCatalog({str(tmp_path): ""})
     while catalog.index().loading:

@@ -2,17 +2,17 @@
 
 import json
 
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.recording import Recording
 from trl_lens.views.dashboard import Dashboard
 from trl_lens.views.wire import Query, to_json
 
-START = Start("run", time_ns=1)
+LAUNCH = Launch("run", time_ns=1)
 
 
 def recorded(*frames):
     recording = Recording()
-    recording.add(START, frames)
+    recording.add(LAUNCH, frames)
     return recording
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from frontend.wire_types import typescript
-from tests.support.drawing import START, dashboard_of, drawn, recorded, traces
+from tests.support.drawing import LAUNCH, dashboard_of, drawn, recorded, traces
 from trl_lens.diagnosis.catalogue import RULES
 from trl_lens.schema import tables
 from trl_lens.views import evidence
@@ -64,7 +64,7 @@ def test_what_was_not_measured_gives_the_recorded_reason():
         (["started", "failed", "started"], "unfinished"),
     ],
 )
-def test_a_runs_state_is_that_of_its_last_start(kinds, state):
+def test_a_runs_state_is_that_of_its_last_launch(kinds, state):
     events = (tables.EVENTS.at(step, kind=kind) for step, kind in enumerate(kinds))
     assert dashboard_of(*events).index().runs[0].state == state
 
@@ -76,7 +76,7 @@ def test_the_settings_that_differ_are_listed_apart_from_the_rest():
         )
         for name, lr in (("a", 0.1), ("b", 0.2))
     }
-    runs["b"].add(START, [tables.TRIAL_SETTINGS.at(0, name="rank", value=8)])
+    runs["b"].add(LAUNCH, [tables.TRIAL_SETTINGS.at(0, name="rank", value=8)])
     index = Dashboard(runs).index()
     assert [run.settings for run in index.runs] == [{"lr": "0.1"}, {"lr": "0.2"}]
     rest = [index.shared_settings[run.shared] for run in index.runs]

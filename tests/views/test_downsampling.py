@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.drawing import START, cells, dashboard_of, drawn, recorded, trace, traces
-from trl_lens.runs.codec import Start
+from tests.support.drawing import LAUNCH, cells, dashboard_of, drawn, recorded, trace, traces
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.grouping import Selection
 from trl_lens.schema.frames import MISSING, Frame, is_missing
 from trl_lens.schema.tables import GRADIENTS, STEPS
@@ -58,7 +58,7 @@ def test_bins_match_a_plain_loop_while_the_run_grows(history, first, length, str
     run = RunView(recorded(*frames[:read_at]))
     asked = (measures.GRADIENT, Selection(("layer",)), first, first + length, stride)
     run.envelope(*asked)
-    run.recording.add(START, frames[read_at:])
+    run.recording.add(LAUNCH, frames[read_at:])
     envelope = run.envelope(*asked)
 
     expected = plain_bins(history, first, first + length, stride)
@@ -134,7 +134,7 @@ def test_steps_that_a_resume_redid_are_drawn_as_redone():
     dashboard = Dashboard({"run": recording})
     assert max(cells(drawn(dashboard, "gradients/map")).values()) > 400
     redone = [frame.between(10_001, None) for frame in long_run(20_000, {})]
-    recording.add(Start("run", time_ns=2, resumed_from=10_000), redone)
+    recording.add(Launch("run", time_ns=2, resumed_from=10_000), redone)
     assert max(cells(drawn(dashboard, "gradients/map")).values()) == 1
 
 

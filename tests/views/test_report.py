@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 from benchmarks.generated_run import GeneratedRun
 from trl_lens.cli import app
-from trl_lens.report.own_run import earlier_starts
-from trl_lens.runs.codec import Start
+from trl_lens.report.own_run import earlier_launches
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.lookup import read_recordings
 from trl_lens.schema import tables
 from trl_lens.sinks import sink_openers
@@ -78,12 +78,12 @@ def test_a_write_that_fails_leaves_the_last_report_whole(tmp_path, monkeypatch):
 
 def test_a_resumed_runs_report_has_its_earlier_steps_and_no_other_run(tmp_path):
     for folder, run_id, steps in (("a", "mine", [1, 2]), ("b", "other", [1])):
-        sink = EventSink(tmp_path / folder, Start(run_id, time.time_ns()))
+        sink = EventSink(tmp_path / folder, Launch(run_id, time.time_ns()))
         sink.write([tables.STEPS.at(step, loss=1) for step in steps])
         sink.close()
-    start = Start("mine", time.time_ns(), resumed_from=2)
-    earlier = earlier_starts(tmp_path / "b", start).segments
-    for _, open_sink in sink_openers(tmp_path / "b", start, print, earlier=earlier):
+    launch = Launch("mine", time.time_ns(), resumed_from=2)
+    earlier = earlier_launches(tmp_path / "b", launch).segments
+    for _, open_sink in sink_openers(tmp_path / "b", launch, print, earlier=earlier):
         sink = open_sink()
         sink.write([tables.STEPS.at(step, loss=1) for step in (3, 4)])
         sink.publish(4)

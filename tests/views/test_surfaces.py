@@ -14,9 +14,9 @@ def caption(panel):
 
 @pytest.mark.parametrize("chart", PICTURES)
 def test_the_grid_is_the_right_way_round(showcase, chart):
-    ground = trace(drawn(showcase, chart), name="loss")
-    x, y = np.meshgrid(ground["x"], ground["y"])
-    np.testing.assert_allclose(ground["z"], bowl(x, y), rtol=1e-5)
+    heights = trace(drawn(showcase, chart), name="loss")
+    x, y = np.meshgrid(heights["x"], heights["y"])
+    np.testing.assert_allclose(heights["z"], bowl(x, y), rtol=1e-5)
 
 
 def test_the_path_lies_on_the_surface_and_true_losses_where_they_are(showcase):

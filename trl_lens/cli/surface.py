@@ -12,7 +12,7 @@ from trl_lens.checkpoints.finding import find_checkpoints
 from trl_lens.cli.arguments import Json
 from trl_lens.cli.data_file import read_examples
 from trl_lens.extras import require
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import EVENTS, FIDELITY
 
@@ -67,7 +67,7 @@ def surface(
     (fidelity,) = (frame for frame in frames if frame.table == FIDELITY.name)
     step = int(fidelity.steps[0])
     frames.append(EVENTS.at(step, kind="finished", detail="From checkpoints.", time=time.time()))
-    for _, open_sink in sink_openers(folder, Start(uuid.uuid4().hex, time.time_ns()), print):
+    for _, open_sink in sink_openers(folder, Launch(uuid.uuid4().hex, time.time_ns()), print):
         sink = open_sink()
         sink.write(frames)
         sink.publish(step)

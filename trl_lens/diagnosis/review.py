@@ -50,7 +50,7 @@ def review_in_steps(recording: Recording, until: int | None = None) -> Iterator[
 
 
 def _caught_up(recording: Recording, progress: Progress) -> RuleEngine:
-    engine, seen = saved_state.load(recording.starts)
+    engine, seen = saved_state.load(recording.launches)
     last = recording.last_step(tables.STEPS) or 0
     if seen is not None and seen > last:  # This is an older copy of the run.
         engine, seen = RuleEngine(), None
@@ -58,7 +58,7 @@ def _caught_up(recording: Recording, progress: Progress) -> RuleEngine:
         engine.examine()
         progress((step - (seen or 0)) / max(last - (seen or 0), 1))
         if step == last - _UNSETTLED_STEPS:
-            saved_state.save(engine, recording.starts, step)
+            saved_state.save(engine, recording.launches, step)
     return engine
 
 

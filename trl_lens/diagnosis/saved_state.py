@@ -13,29 +13,29 @@ from pathlib import Path
 import numpy as np
 
 from trl_lens.diagnosis.rule_engine import RuleEngine
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.files import cached, keep
 
 LEAST_STEPS = 5000
 """A shorter run is judged anew within seconds."""
 
 
-def save(engine: RuleEngine, starts: Sequence[Start], step: int) -> None:
+def save(engine: RuleEngine, launches: Sequence[Launch], step: int) -> None:
     """`engine` has seen all the records up to `step`, and none after it."""
     if step >= LEAST_STEPS:
-        keep(_path(starts), pickle.dumps((engine, step)))
+        keep(_path(launches), pickle.dumps((engine, step)))
 
 
-def load(starts: Sequence[Start]) -> tuple[RuleEngine, int | None]:
+def load(launches: Sequence[Launch]) -> tuple[RuleEngine, int | None]:
     """With the last step that it has seen, if there is one."""
     with suppress(OSError, EOFError, pickle.UnpicklingError):
-        engine, step = pickle.loads(_path(starts).read_bytes())
+        engine, step = pickle.loads(_path(launches).read_bytes())
         return engine, step
     return RuleEngine(), None
 
 
-def _path(starts: Sequence[Start]) -> Path:
-    return cached("diagnoses", _version_of_the_rules(), *starts)
+def _path(launches: Sequence[Launch]) -> Path:
+    return cached("diagnoses", _version_of_the_rules(), *launches)
 
 
 @cache

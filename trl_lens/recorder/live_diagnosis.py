@@ -11,7 +11,7 @@ from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.review import recall
 from trl_lens.diagnosis.rule_engine import RuleEngine
 from trl_lens.recorder.dispatcher import SinkDispatcher
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.recording import Recording
 from trl_lens.schema.audit import AUDITED_STEPS
 from trl_lens.schema.frames import Frame
@@ -34,13 +34,15 @@ class LiveDiagnosis:
 
     name = "findings"
 
-    def __init__(self, dispatcher: SinkDispatcher, start: Start, earlier: Recording | None) -> None:
+    def __init__(
+        self, dispatcher: SinkDispatcher, launch: Launch, earlier: Recording | None
+    ) -> None:
         self._engine = RuleEngine()
         with dispatcher.containing("baselines"):
             if earlier:
-                self._engine = recall(earlier, start.resumed_from)
+                self._engine = recall(earlier, launch.resumed_from)
         self._critical: Finding | None = None
-        self._dispatcher, self._start = dispatcher, start
+        self._dispatcher, self._launch = dispatcher, launch
         self._forecast_at = self._first_step = dispatcher.step
         self._steps: deque[list[Frame]] = deque([[]])
         """The frames of each step that waits, and last those of the step in progress."""
@@ -120,8 +122,8 @@ class LiveDiagnosis:
                 self._dispatcher.write([diagnosis.forecast.frame(diagnosis.step)])
             if diagnosis.step:
                 console.summarise(diagnosis)
-            if not self._start.resumed_from:
-                saved_state.save(self._engine, [self._start], diagnosis.step)
+            if not self._launch.resumed_from:
+                saved_state.save(self._engine, [self._launch], diagnosis.step)
 
     def _tell_audit(self) -> None:
         if not self._has_told_audit:

@@ -31,8 +31,8 @@ from trl_lens.recorder.scheduler import ProbeScheduler, Schedule
 from trl_lens.recorder.startup import (
     find_blocks,
     inspect_model,
+    launch_of,
     open_sinks,
-    start_of,
     with_first_settings,
 )
 from trl_lens.recorder.steering import Steering
@@ -86,8 +86,8 @@ class Recorder:
         dispatcher = self.dispatcher = SinkDispatcher(
             self.steps_done, is_main_rank=ranks.index == 0
         )
-        start = start_of(setup, dispatcher)
-        self.diagnosis = open_sinks(setup, start, dispatcher) if dispatcher.is_main_rank else None
+        launch = launch_of(setup, dispatcher)
+        self.diagnosis = open_sinks(setup, launch, dispatcher) if dispatcher.is_main_rank else None
         self._has_tracker = ranks.gather(bool(dispatcher.trackers), "the trackers")[0]
         self._blocks = find_blocks(setup, self._anatomy, ranks, dispatcher)
         self._device, plots = devices_of(setup.model)[0], bool(self.settings.plot_frequency)
@@ -100,7 +100,7 @@ class Recorder:
         context = self._context()
         self._measuring = Measuring(context, self._collector, self._failures)
         self._schedule_for(context)
-        self.steering = Steering(setup, start, ranks, dispatcher)
+        self.steering = Steering(setup, launch, ranks, dispatcher)
         self._random_state: RandomState | None = None
         """From the start of a step, until its backward pass."""
         self._step: Step | None = None

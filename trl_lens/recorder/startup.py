@@ -19,8 +19,8 @@ from trl_lens.recorder.dispatcher import SinkDispatcher
 from trl_lens.recorder.live_diagnosis import LiveDiagnosis
 from trl_lens.recorder.model_config import model_settings
 from trl_lens.recorder.redaction import without_credentials
-from trl_lens.report.own_run import earlier_starts
-from trl_lens.runs.codec import Start
+from trl_lens.report.own_run import earlier_launches
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.event_file import SUBFOLDER, TOKENIZER
 from trl_lens.runs.logdir import Logdir
 from trl_lens.schema.tables import BLOCKS, RESIDUALS, RESUMES, SETTINGS
@@ -69,26 +69,28 @@ def find_blocks(
     return list(towers)
 
 
-def start_of(setup: Setup, dispatcher: SinkDispatcher) -> Start:
+def launch_of(setup: Setup, dispatcher: SinkDispatcher) -> Launch:
     run_id = setup.run_id
     if run_id is None and dispatcher.is_main_rank:
         with dispatcher.containing(RESUMES.name):
             runs = Logdir(setup.folder).refresh().values()
-            starts = [start for run in runs for start, place in run.folders.items() if place == "."]
-            run_id = max(starts, key=lambda start: start.time_ns).run_id if starts else None
-    return Start(run_id or uuid.uuid4().hex, time.time_ns(), setup.steps_done)
+            launches = [
+                launch for run in runs for launch, place in run.folders.items() if place == "."
+            ]
+            run_id = max(launches, key=lambda launch: launch.time_ns).run_id if launches else None
+    return Launch(run_id or uuid.uuid4().hex, time.time_ns(), setup.steps_done)
 
 
-def open_sinks(setup: Setup, start: Start, dispatcher: SinkDispatcher) -> LiveDiagnosis:
+def open_sinks(setup: Setup, launch: Launch, dispatcher: SinkDispatcher) -> LiveDiagnosis:
     """Also records the settings and the schedule, which are known before the first step."""
     folder, url, earlier = setup.folder, None, None
     if isinstance(folder, str):
         url, folder = folder, Path(tempfile.mkdtemp(prefix="trl-lens-"), posixpath.basename(folder))
     with dispatcher.containing("baselines"):
-        earlier = earlier_starts(setup.folder, start)
+        earlier = earlier_launches(setup.folder, launch)
     for name, open_sink in sink_openers(
         folder,
-        start,
+        launch,
         dispatcher.warn,
         mirror_metrics=setup.mirror_metrics,
         earlier=earlier.segments if earlier else (),
@@ -96,7 +98,7 @@ def open_sinks(setup: Setup, start: Start, dispatcher: SinkDispatcher) -> LiveDi
     ):
         with dispatcher.containing(name):
             dispatcher.add(open_sink())
-    diagnosis = LiveDiagnosis(dispatcher, start, earlier)
+    diagnosis = LiveDiagnosis(dispatcher, launch, earlier)
     own = {f"lens.{name}": value for name, value in setup.settings.model_dump().items()}
     own |= {"lens.save_path": without_credentials(url)} if url else {}
     described = {**setup.description, **own}

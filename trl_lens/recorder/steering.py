@@ -6,7 +6,7 @@ from pathlib import Path
 from trl_lens.ranks.group import Ranks
 from trl_lens.recorder.dispatcher import SinkDispatcher
 from trl_lens.recorder.lr_scaling import LearningRateScaler
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.schema.tables import EVENTS
 from trl_lens.sinks.sink import logger
 from trl_lens.steering.inbox import Inbox
@@ -24,7 +24,7 @@ class Steering:
     """
 
     def __init__(
-        self, setup: Setup, start: Start, ranks: Ranks, dispatcher: SinkDispatcher
+        self, setup: Setup, launch: Launch, ranks: Ranks, dispatcher: SinkDispatcher
     ) -> None:
         self.settings = setup.settings
         """As the orders so far have left them."""
@@ -35,7 +35,7 @@ class Steering:
         self._inbox: Inbox | None = None
         if setup.settings.allow_control and ranks.index == 0:
             with dispatcher.containing("control", self._close_inbox):
-                self._inbox = Inbox(Path(setup.folder), start)
+                self._inbox = Inbox(Path(setup.folder), launch)
                 self._inbox.open()
 
     def take_orders(self) -> bool:

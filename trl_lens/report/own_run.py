@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.logdir import Logdir
 from trl_lens.runs.recording import Recording
 from trl_lens.runs.segment import Segment
@@ -17,14 +17,14 @@ def own_dashboard(name: str, segments: Callable[[], Iterable[Segment]]) -> Dashb
     return Dashboard({name: recording} if recording.segments else {})
 
 
-def earlier_starts(folder: Path | str, start: Start) -> Recording | None:
-    if not start.resumed_from:
+def earlier_launches(folder: Path | str, launch: Launch) -> Recording | None:
+    if not launch.resumed_from:
         return None
     # A resumed run may have begun in a folder beside this one, as the Trainer's timestamps do.
     parent = folder.parent if isinstance(folder, Path) else posixpath.dirname(folder)
     for root in (folder, parent):
         runs = Logdir(root).refresh().values()
-        found = next((run for run in runs if run.starts[0].run_id == start.run_id), None)
-        if found and not found.starts[0].resumed_from:
+        found = next((run for run in runs if run.launches[0].run_id == launch.run_id), None)
+        if found and not found.launches[0].resumed_from:
             break
     return found

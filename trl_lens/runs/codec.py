@@ -27,7 +27,7 @@ class UnreadableChunkError(ValueError):
 
 
 @dataclass(frozen=True)
-class Start:
+class Launch:
     """One launch of a run: its first, or a resume."""
 
     run_id: str
@@ -60,17 +60,17 @@ def layout_of(frame: Frame) -> Hashable:
 class Encoder:
     """Encodes the chunks of one launch, leaving out labels that it has sent."""
 
-    def __init__(self, start: Start) -> None:
-        self._start = start
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
         self._sent: dict[str, tuple[Labels, int, int]] = {}
         """By table: its last labels, their hash, and how many frames have had them."""
 
     def encode(self, frames: Iterable[Frame]) -> bytes:
         chunk = lens_pb2.Chunk(
             format=FORMAT,
-            run_id=self._start.run_id,
-            start=self._start.time_ns,
-            resumed_from=self._start.resumed_from,
+            run_id=self._launch.run_id,
+            start=self._launch.time_ns,
+            resumed_from=self._launch.resumed_from,
         )
         by_table: dict[str, list[Frame]] = {}
         for frame in frames:
@@ -111,7 +111,7 @@ class Decoder:
         """The labels of frames that another decoder has read."""
         self._labels |= {f.labels.id: f.labels for f in frames if isinstance(f.labels, SentLabels)}
 
-    def decode(self, data: bytes) -> tuple[Start, list[Frame]]:
+    def decode(self, data: bytes) -> tuple[Launch, list[Frame]]:
         try:
             chunk = lens_pb2.Chunk.FromString(data)
         except DecodeError as error:
@@ -126,7 +126,7 @@ class Decoder:
                 labels = {column.column: tuple(column.entries) for column in message.labels}
                 self._labels[message.labels_id] = SentLabels(message.labels_id, labels)
         frames = [self._frame(message) for message in chunk.frames]
-        return Start(chunk.run_id, chunk.start, chunk.resumed_from), frames
+        return Launch(chunk.run_id, chunk.start, chunk.resumed_from), frames
 
     def _frame(self, message: lens_pb2.Frame) -> Frame:
         try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trl_lens.runs import event_file, index_file
-from trl_lens.runs.codec import Decoder, SentLabels, Start, UnreadableChunkError
+from trl_lens.runs.codec import Decoder, Launch, SentLabels, UnreadableChunkError
 from trl_lens.runs.files import Location, cached, keep
 from trl_lens.runs.index_file import DamagedIndexError, IndexFile
 from trl_lens.runs.indexed_segment import IndexedSegment, index_of
@@ -91,7 +91,7 @@ class EventLog:
         self._begin_anew()
         data = self.events.read(segment.begin, segment.end)
         self._take(io.BytesIO(data), len(data), segment.begin, splits=False)
-        return self._written(self._open or OpenSegment(segment.start))
+        return self._written(self._open or OpenSegment(segment.launch))
 
     def _adopt(self, indexes: Iterable[Location], size: int) -> None:
         by_name: dict[str, list[Location]] = {}
@@ -148,19 +148,19 @@ class EventLog:
                     on_progress(self.position)
         self.position = offset + stream.tell()
 
-    def _add(self, start: Start, frames: list[Frame], written_at: float, *, splits: bool) -> None:
+    def _add(self, launch: Launch, frames: list[Frame], written_at: float, *, splits: bool) -> None:
         if self._open:
             extents = self._open.extents
             is_full = (
                 self.position - extents[-1].begin >= EXTENT_BYTES or self._chunks >= EXTENT_CHUNKS
             )
             is_last = len(extents) >= EXTENTS_IN_A_SEGMENT
-            if splits and (start != self._open.start or (is_full and is_last)):
+            if splits and (launch != self._open.launch or (is_full and is_last)):
                 self._index(frames)
             elif is_full:
                 extents[-1].end, self._chunks = self.position, 0
                 extents.append(Extent(self.position))
-        self._open = self._open or OpenSegment(start, begin=self._indexed_end)
+        self._open = self._open or OpenSegment(launch, begin=self._indexed_end)
         self._open.add(frames)
         self._open.written_at = max(self._open.written_at, written_at)
         self._chunks += 1

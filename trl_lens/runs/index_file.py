@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import google_crc32c
 from pydantic import BaseModel, ValidationError
 
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.files import Location
 from trl_lens.runs.segment import Note, Span
 
@@ -23,7 +23,8 @@ class DamagedIndexError(OSError):
 
 
 class Header(BaseModel):
-    start: Start
+    start: Launch
+    """Named as the field of a chunk is."""
     written_at: float
     notes: list[Note]
     extents: list[tuple[int, int, dict[str, Span]]]

@@ -41,7 +41,7 @@ def index_of(
         # A frame leaves out its labels if they are those of the table's frame before it.
         needed = [piece[0] for piece in pieces]
         if table not in LARGE:
-            parts[table] = Encoder(segment.start).encode(frames)
+            parts[table] = Encoder(segment.launch).encode(frames)
         if table in WITH_ENVELOPES:
             alike = list(by_layout(frames).values())
             needed += [own[0] for own in alike]
@@ -55,7 +55,7 @@ def index_of(
         labels |= {f.labels.id: f.labels for f in needed if isinstance(f.labels, SentLabels)}
     parts |= {f"labels/{number}": json.dumps(own).encode() for number, own in labels.items()}
     header = Header(
-        start=segment.start,
+        start=segment.launch,
         written_at=segment.written_at,
         notes=list(notes),
         extents=[
@@ -77,7 +77,7 @@ class IndexedSegment(Segment):
         """`rebuild` replaces the `index` of a segment that has lost it."""
         self.index, self._events, self._rebuild = index, events, rebuild
         header = index.header
-        self.start, self.spans, self.written_at = header.start, header.spans, header.written_at
+        self.launch, self.spans, self.written_at = header.start, header.spans, header.written_at
         self.begin, self.end = header.extents[0][0], header.extents[-1][1]
         self._identity = (events.path, header.start)
 

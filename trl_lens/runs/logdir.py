@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from trl_lens.runs import event_file, index_file
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.event_log import EventLog, index_prefix
 from trl_lens.runs.files import Location
 from trl_lens.runs.other_scalars import OtherScalars
@@ -145,17 +145,17 @@ class Logdir:
     def _join(self, sizes: Mapping[str, int]) -> None:
         """Give each run its segments, if any of its files has changed."""
         segments: dict[str, list[Segment]] = defaultdict(list)
-        folders: dict[str, dict[Start, str]] = defaultdict(dict)
+        folders: dict[str, dict[Launch, str]] = defaultdict(dict)
         states: dict[str, list[object]] = defaultdict(list)
-        starts: dict[str, dict[Start, None]] = defaultdict(dict)
+        launches: dict[str, dict[Launch, None]] = defaultdict(dict)
         touched_at: dict[str, float | None] = {}
         for path, file in sorted(self._files.items()):
             folder = self._relative(posixpath.dirname(posixpath.dirname(path)))
             for segment in [*file.log.segments, *self._gaps(path, file)]:
-                start = segment.start
-                segments[start.run_id].append(segment)
-                starts[folders[start.run_id].setdefault(start, folder)][start] = None
-            for run_id in {segment.start.run_id for segment in file.log.segments}:
+                launch = segment.launch
+                segments[launch.run_id].append(segment)
+                launches[folders[launch.run_id].setdefault(launch, folder)][launch] = None
+            for run_id in {segment.launch.run_id for segment in file.log.segments}:
                 touched_at[run_id] = max(
                     filter(None, (self._touched_at.get(path), touched_at.get(run_id))), default=None
                 )
@@ -163,9 +163,9 @@ class Logdir:
                     (path, file.log.position, len(file.log.indexed), file.trouble)
                 )
         for path, other in sorted(self._others.items()):
-            for segment in other.segments(list(starts[self._relative(posixpath.dirname(path))])):
-                segments[segment.start.run_id].append(segment)
-                states[segment.start.run_id].append((path, sizes[path]))
+            for segment in other.segments(list(launches[self._relative(posixpath.dirname(path))])):
+                segments[segment.launch.run_id].append(segment)
+                states[segment.launch.run_id].append((path, sizes[path]))
         self._recordings = {i: self._recordings.get(i) or Recording() for i in segments}
         for run_id, recording in self._recordings.items():
             recording.touched_at = touched_at[run_id]
@@ -180,7 +180,7 @@ class Logdir:
                 NOT_MEASURED.at(step, what="events", reason=self._reason(path, text))
                 for text, step in reversed(firsts.items())
             ]
-            yield OpenSegment(segments[-1].start, frames)
+            yield OpenSegment(segments[-1].launch, frames)
 
     def _reason(self, path: str, text: str) -> str:
         return f"In {self._relative(path)}, {text}."
@@ -192,8 +192,8 @@ class Logdir:
     def _named(self) -> dict[str, Recording]:
         """Name each run after its first folder. Of several in one, the older are numbered."""
         by_folder: dict[str, list[Recording]] = defaultdict(list)
-        for run in sorted(self._recordings.values(), key=lambda run: run.starts[0].time_ns):
-            by_folder[run.folders[run.starts[0]]].append(run)
+        for run in sorted(self._recordings.values(), key=lambda run: run.launches[0].time_ns):
+            by_folder[run.folders[run.launches[0]]].append(run)
         for folder, runs in by_folder.items():
             for number, run in enumerate(runs, start=1):
                 run.name = folder if run is runs[-1] else f"{folder} ({number})"

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.plain_tables import scalar_frame
 from trl_lens.runs.scalar_file import ScalarFile
 from trl_lens.runs.segment import OpenSegment, Segment, Span
@@ -15,26 +15,26 @@ class OtherScalars:
 
     def __init__(self, file: ScalarFile) -> None:
         self.file = file
-        self._segments: dict[Start, _Scalars] = {}
+        self._segments: dict[Launch, _Scalars] = {}
 
-    def segments(self, starts: Sequence[Start]) -> list[Segment]:
-        for start in starts:
-            self._segments.setdefault(start, _Scalars(start, self))
-        return [self._segments[start] for start in starts]
+    def segments(self, launches: Sequence[Launch]) -> list[Segment]:
+        for launch in launches:
+            self._segments.setdefault(launch, _Scalars(launch, self))
+        return [self._segments[launch] for launch in launches]
 
     def catch_up(self) -> None:
-        series: dict[tuple[Start, str], dict[int, float]] = defaultdict(dict)
+        series: dict[tuple[Launch, str], dict[int, float]] = defaultdict(dict)
         for scalar in self.file.read_new():
             if earlier := [s for s in self._segments if s.time_ns <= scalar.time * 1e9]:
-                newest = max(earlier, key=lambda start: start.time_ns)
+                newest = max(earlier, key=lambda launch: launch.time_ns)
                 series[newest, scalar.tag][scalar.step] = scalar.value
-        for (start, tag), numbers in series.items():
-            self._segments[start].add([scalar_frame(tag, numbers)])
+        for (launch, tag), numbers in series.items():
+            self._segments[launch].add([scalar_frame(tag, numbers)])
 
 
 class _Scalars(OpenSegment):
-    def __init__(self, start: Start, file: OtherScalars) -> None:
-        super().__init__(start)
+    def __init__(self, launch: Launch, file: OtherScalars) -> None:
+        super().__init__(launch)
         self._file = file
 
     def span_of(self, table: str) -> Span | None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.files import Location
 from trl_lens.runs.plain_tables import Scalars, frames_of
 from trl_lens.runs.recording import Recording
@@ -31,7 +31,7 @@ class PlainRun:
         if has_changed:
             name, files = self.recording.name, self.files.values()
             # A new file may log old steps again, so it counts as a new launch.
-            start = Start(name, int(max((file.first_time for file in files), default=0) * 1e9))
-            segment = OpenSegment(start, frames_of(self._scalars))
+            launch = Launch(name, int(max((file.first_time for file in files), default=0) * 1e9))
+            segment = OpenSegment(launch, frames_of(self._scalars))
             segment.written_at = max((file.last_time for file in files), default=0.0)
-            self.recording.update([segment], {start: name})
+            self.recording.update([segment], {launch: name})

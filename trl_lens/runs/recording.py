@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.segment import OpenSegment, Segment, Span
 from trl_lens.schema.frames import Frame, is_missing
 from trl_lens.schema.table import Table
@@ -20,17 +20,17 @@ class Recording:
         self.name, self.is_plain = "", is_plain
         self.touched_at: float | None = None
         """When one of its event files was last modified, if that is known."""
-        self.folders: Mapping[Start, str] = {}
+        self.folders: Mapping[Launch, str] = {}
         """The folder that each launch wrote to, relative to the log directory."""
         self.version = 0
         """Grows whenever frames are added, so that it can key a cache."""
         self.segments: Sequence[Segment] = ()
         own = list(segments)
-        self.update(own, {segment.start: "." for segment in own})
+        self.update(own, {segment.launch: "." for segment in own})
 
     @property
-    def starts(self) -> list[Start]:
-        return sorted(self.folders, key=lambda start: start.time_ns)
+    def launches(self) -> list[Launch]:
+        return sorted(self.folders, key=lambda launch: launch.time_ns)
 
     @property
     def written_at(self) -> float:
@@ -46,17 +46,19 @@ class Recording:
             for name, value in zip(frame.labels["name"], frame.labels["value"], strict=True)
         }
 
-    def update(self, segments: Iterable[Segment], folders: Mapping[Start, str]) -> None:
-        self.segments = sorted(segments, key=lambda segment: segment.start.time_ns)
+    def update(self, segments: Iterable[Segment], folders: Mapping[Launch, str]) -> None:
+        self.segments = sorted(segments, key=lambda segment: segment.launch.time_ns)
         self.folders, self.version = folders, self.version + 1
-        self._limits: dict[Start, int] = {}
+        self._limits: dict[Launch, int] = {}
         limit = _LAST_POSSIBLE
-        for start in reversed(self.starts):
-            self._limits[start], limit = limit, min(limit, start.resumed_from)
+        for launch in reversed(self.launches):
+            self._limits[launch], limit = limit, min(limit, launch.resumed_from)
 
-    def add(self, start: Start, frames: Iterable[Frame]) -> None:
+    def add(self, launch: Launch, frames: Iterable[Frame]) -> None:
         """Frames that are in no file."""
-        self.update([*self.segments, OpenSegment(start, frames)], {start: "."} | dict(self.folders))
+        self.update(
+            [*self.segments, OpenSegment(launch, frames)], {launch: "."} | dict(self.folders)
+        )
 
     def covering(
         self, table: Table, first: int | None = None, last: int | None = None
@@ -67,7 +69,7 @@ class Recording:
         """
         wanted = Span(first or 0, _LAST_POSSIBLE if last is None else last)
         for segment in self.segments:
-            span = Span(wanted.first, min(wanted.last, self._limits[segment.start]))
+            span = Span(wanted.first, min(wanted.last, self._limits[segment.launch]))
             if (own := segment.span_of(table.name)) and span.meets(own):
                 yield segment, span
 

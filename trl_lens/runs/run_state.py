@@ -40,7 +40,7 @@ def state_of(run: Recording, now: float | None = None) -> RunState:
     """`now` is in seconds since 1970."""
     if run.is_plain:
         return RunState("unknown", "Plain logs do not say whether a run has ended.")
-    events = events_of_last_start(run)
+    events = events_of_last_launch(run)
     if (ending := ending_of(events)) is None:
         return _while_unfinished(run, now or time.time())
     if ending["kind"] == "finished":
@@ -50,10 +50,10 @@ def state_of(run: Recording, now: float | None = None) -> RunState:
     return RunState("failed", ending["detail"].removesuffix(": "))
 
 
-def events_of_last_start(run: Recording) -> list[dict[str, Any]]:
+def events_of_last_launch(run: Recording) -> list[dict[str, Any]]:
     events = list(run.records(tables.EVENTS))
-    starts = [index for index, event in enumerate(events) if event["kind"] == "started"]
-    return events[max(starts, default=0) :]
+    launches = [index for index, event in enumerate(events) if event["kind"] == "started"]
+    return events[max(launches, default=0) :]
 
 
 def ending_of(events: list[dict[str, Any]]) -> dict[str, Any] | None:
@@ -93,7 +93,7 @@ def _after_finishing(run: Recording, events: list[dict[str, Any]]) -> RunState:
 
 def _while_unfinished(run: Recording, now: float) -> RunState:
     is_alive = None
-    for process in list(run.records(tables.PROCESS, run.starts[-1].resumed_from))[-1:]:
+    for process in list(run.records(tables.PROCESS, run.launches[-1].resumed_from))[-1:]:
         if process["machine"] == this_machine():
             if not (is_alive := _exists(int(process["pid"]))):
                 return RunState(

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trl_lens.runs.codec import Start, layout_of
+from trl_lens.runs.codec import Launch, layout_of
 from trl_lens.runs.contents import with_derived
 from trl_lens.schema.frames import Frame, merged
 
@@ -32,7 +32,7 @@ class Note(NamedTuple):
 class Segment:
     """Frames of one launch, in the order recorded."""
 
-    start: Start
+    launch: Launch
     spans: Mapping[str, Span]
     """The steps of each table that it has."""
     written_at: float
@@ -100,8 +100,8 @@ class OpenSegment(Segment):
 
     spans: dict[str, Span]
 
-    def __init__(self, start: Start, frames: Iterable[Frame] = (), begin: int = 0) -> None:
-        self.start, self.spans, self.written_at = start, {}, 0.0
+    def __init__(self, launch: Launch, frames: Iterable[Frame] = (), begin: int = 0) -> None:
+        self.launch, self.spans, self.written_at = launch, {}, 0.0
         self.extents = [Extent(begin, begin)]
         self.add(frames)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.files import Location
 from trl_lens.runs.plain_tables import Scalars, frames_of, is_known
 from trl_lens.runs.recording import Recording
@@ -71,7 +71,7 @@ def read_state(filesystem: Any, file: str) -> Recording:
         raise ValueError(f"{file} has no logged loss. Set logging_steps below the run's length.")
     recording = Recording(is_plain=True)
     planned = [SETTINGS.at(0, name="max_steps", value=state.max_steps)] * bool(state.max_steps)
-    recording.add(Start(file, 0), planned + frames_of(scalars))
+    recording.add(Launch(file, 0), planned + frames_of(scalars))
     return recording
 
 

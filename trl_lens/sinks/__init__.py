@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from trl_lens.report.own_run import own_dashboard
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.segment import Segment
 from trl_lens.sinks.events import EventSink
 from trl_lens.sinks.heartbeat import HeartbeatSink
@@ -18,7 +18,7 @@ from trl_lens.trackers import TRACKERS
 
 def sink_openers(
     folder: Path,
-    start: Start,
+    launch: Launch,
     warn: Callable[[str, str], None],
     *,
     mirror_metrics: bool = False,
@@ -32,7 +32,7 @@ def sink_openers(
     opened: list[EventSink] = []
 
     def open_events() -> Sink:
-        opened.append(EventSink(folder, start, mirror_metrics=mirror_metrics, in_parts=bool(url)))
+        opened.append(EventSink(folder, launch, mirror_metrics=mirror_metrics, in_parts=bool(url)))
         return opened[0]
 
     def segments() -> list[Segment]:
@@ -41,7 +41,7 @@ def sink_openers(
     dashboard = partial(own_dashboard, folder.name, segments)
     yield EventSink.name, open_events
     if opened and not url:  # A file that is touched would be uploaded again.
-        yield HeartbeatSink.name, partial(HeartbeatSink, opened[0], start.resumed_from)
+        yield HeartbeatSink.name, partial(HeartbeatSink, opened[0], launch.resumed_from)
     yield ReportSink.name, partial(ReportSink, folder, dashboard)
     for kind in TRACKERS:
         if (run := kind.active_run()) is not None:

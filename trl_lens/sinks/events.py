@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trl_lens.runs import event_file
-from trl_lens.runs.codec import Encoder, Start
+from trl_lens.runs.codec import Encoder, Launch
 from trl_lens.runs.event_log import EventLog
 from trl_lens.runs.files import Location
 from trl_lens.runs.headlines import headlines
@@ -44,17 +44,17 @@ class EventSink:
     name = "events"
 
     def __init__(
-        self, folder: Path, start: Start, *, mirror_metrics: bool = False, in_parts: bool = False
+        self, folder: Path, launch: Launch, *, mirror_metrics: bool = False, in_parts: bool = False
     ) -> None:
         """`mirror_metrics`: write the trainer's metrics as scalars too, as nobody else does.
 
         `in_parts`: keep each file small enough to be uploaded whole.
         """
-        self._folder, self._start, self._in_parts = folder / event_file.SUBFOLDER, start, in_parts
+        self._folder, self._launch, self._in_parts = folder / event_file.SUBFOLDER, launch, in_parts
         self._logs: list[EventLog] = []
         self._log_error: Exception | None = None
-        self._open(start.time_ns)
-        self._last_step = start.resumed_from
+        self._open(launch.time_ns)
+        self._last_step = launch.resumed_from
         self._kept: dict[object, Frame] = {}
         """What a new file would have to say again."""
         self._mirror_metrics = mirror_metrics
@@ -118,7 +118,7 @@ class EventSink:
         )
         self._folder.mkdir(parents=True, exist_ok=True)
         self._path.write_bytes(opening := event_file.opening_record())
-        self._encoder, self._size = Encoder(self._start), len(opening)
+        self._encoder, self._size = Encoder(self._launch), len(opening)
         earlier = [segment for log in self._logs for segment in log.segments]
         self._logs.append(EventLog(Location.of(self._path), is_own=True, earlier=earlier))
         self._logs[-1].append(opening)
@@ -158,7 +158,7 @@ class EventSink:
     def _start_again(self, cause: str) -> Frame:
         self._logs.clear()
         self._open(time.time_ns())
-        first, last = self._start.resumed_from + 1, self._last_step
+        first, last = self._launch.resumed_from + 1, self._last_step
         lost = f", with the records of steps {first} to {last}" if last >= first else ""
         reason = (
             f"The event file was deleted during the run ({cause}){lost}. A new one was started."

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.event_file import SUBFOLDER
 from trl_lens.runs.files import is_url
 from trl_lens.runs.recording import Recording
@@ -23,8 +23,8 @@ class NotListeningError(ValueError):
 class Inbox:
     """Each launch has its own, so an order left unread by a crash never reaches a resumed run."""
 
-    def __init__(self, folder: Path, start: Start) -> None:
-        self._path = folder / SUBFOLDER / f"orders.{start.time_ns}"
+    def __init__(self, folder: Path, launch: Launch) -> None:
+        self._path = folder / SUBFOLDER / f"orders.{launch.time_ns}"
 
     def open(self) -> None:
         self._path.mkdir(parents=True)
@@ -55,9 +55,9 @@ def send(logdir: str, run: Recording, order: Order) -> None:
     if not (state := state_of(run)).is_live:
         refusal = f"The run {run.name!r} takes no orders, because its state is {state.kind!r}."
         raise NotListeningError(f"{refusal} {state.reason}".strip())
-    start = run.starts[-1]
+    launch = run.launches[-1]
     try:
-        Inbox(Path(logdir).expanduser() / run.folders[start], start).put(order)
+        Inbox(Path(logdir).expanduser() / run.folders[launch], launch).put(order)
     except FileNotFoundError:
         raise NotListeningError(
             f"The run {run.name!r} takes no orders: it was not started with allow_control=True."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import optuna
 
-from trl_lens.runs.codec import Start
+from trl_lens.runs.codec import Launch
 from trl_lens.runs.logdir import Logdir
 from trl_lens.schema.frames import MISSING, Frame
 from trl_lens.schema.tables import EVENTS, TRIAL, TRIAL_SETTINGS
@@ -49,10 +49,10 @@ def record_ending(folder: Path, study: Study, trial: AnyTrial, ending: Ending) -
     """Add it to the trial's run, as one more launch. A trial that never trained gets a run."""
     run_id, step = uuid.uuid4().hex, 0
     if recording := Logdir(folder).refresh().get("."):
-        run_id, step = recording.starts[0].run_id, RunView(recording).last_step
+        run_id, step = recording.launches[0].run_id, RunView(recording).last_step
     frames = trial_frames(step, study, trial, ending, study.importances())
     if ending.outcome in ("crashed", "interrupted"):
         frames.append(EVENTS.at(step, kind="failed", detail=ending.reason, time=time.time()))
-    sink = EventSink(folder, Start(run_id, time.time_ns(), step))
+    sink = EventSink(folder, Launch(run_id, time.time_ns(), step))
     sink.write(frames)
     sink.close()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from trl_lens.diagnosis.comparison import INCIDENTAL_SETTINGS
-from trl_lens.runs.run_state import ending_of, events_of_last_start
+from trl_lens.runs.run_state import ending_of, events_of_last_launch
 from trl_lens.schema import tables
 from trl_lens.views import status
 from trl_lens.views.figures import PALETTE
@@ -48,17 +48,17 @@ def _settings(run: RunView) -> dict[str, str]:
 
 def _listing(run: RunView, name: str) -> Listing:
     recording, state = run.recording, run.state
-    ending = ending_of(events_of_last_start(recording))
+    ending = ending_of(events_of_last_launch(recording))
     return Listing(
         name=name,
         state=ending["kind"] if ending else "unfinished",
         last_step=run.last_step,
         severity=status.worst_severity(run),
-        started=recording.starts[-1].time_ns / 1e9,
+        started=recording.launches[-1].time_ns / 1e9,
         version=run.version,
         settings={},
         verdict=status.verdict_on(run),
-        id=recording.starts[0].run_id,
+        id=recording.launches[0].run_id,
         status=Status(state.kind, state.reason, state.is_live, recording.written_at),
         sweep=sweep_name(run),
     )

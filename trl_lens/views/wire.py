@@ -269,7 +269,7 @@ class Listing:
     severity: str
     """Of its worst finding."""
     started: float
-    """When it last started, in seconds since 1970. A new start may have redone old steps."""
+    """When it last started, in seconds since 1970. A resume may have redone old steps."""
     version: int
     settings: dict[str, str]
     """Only those in which the runs differ."""

@@ -14,7 +14,7 @@ from benchmarks.diagnosis.workload import Workload
 _SAVED_AT = 6
 
 
-def first_start(run: Workload) -> Path:
+def first_launch(run: Workload) -> Path:
     """Train a copy of `run` as far as a checkpoint."""
     arguments = run.arguments | {"save_strategy": "steps", "save_steps": _SAVED_AT}
     trainer = dataclasses.replace(run, arguments=arguments, each_step=[]).trainer()
@@ -31,21 +31,21 @@ def first_start(run: Workload) -> Path:
 
 @fault("resume-jump", onset=_SAVED_AT + 1, kind="sft", steps=12)
 def optimizer_file_missing(site: Site) -> Path:
-    checkpoint = first_start(site.run)
+    checkpoint = first_launch(site.run)
     (checkpoint / "optimizer.pt").unlink()
     return checkpoint
 
 
 @fault("resume-jump", onset=_SAVED_AT + 1, steps=12)
 def scheduler_file_missing(site: Site) -> Path:
-    checkpoint = first_start(site.run)
+    checkpoint = first_launch(site.run)
     (checkpoint / "scheduler.pt").unlink()
     return checkpoint
 
 
 @fault("resume-jump", onset=_SAVED_AT + 1, kind="sft", steps=12, lora=True)
 def fresh_adapter_over_the_loaded_one(site: Site) -> Path:
-    checkpoint = first_start(site.run)
+    checkpoint = first_launch(site.run)
     model = site.run.model
     load = model.load_adapter
     # The saved adapter goes in under another name, and the new one stays active.
@@ -55,7 +55,7 @@ def fresh_adapter_over_the_loaded_one(site: Site) -> Path:
 
 @fault("resume-jump", onset=_SAVED_AT + 1, steps=12, primed=True, rate=1e-3)
 def tokens_numbered_anew(site: Site) -> Path:
-    checkpoint = first_start(site.run)
+    checkpoint = first_launch(site.run)
     for row in site.run.rows:
         ids = [VOCABULARY - 1 - token % 40 for token in row["labels"][:-1]] + row["labels"][-1:]
         row["input_ids"] = row["labels"] = ids

@@ -13,14 +13,14 @@ interface Sent {
 
 const ANSWERS_SHOWN = 3;
 
-/** The last order to each start of a run. It outlasts a visit to another run. */
+/** The last order to each launch of a run. It outlasts a visit to another run. */
 const lastSent = signal<Record<string, Sent>>({});
 
 export function Steering({ run, details }: { run: Listing; details: Details }) {
   const { answers, steerable } = details;
-  const start = `${run.id} ${run.started}`;
+  const launch = `${run.id} ${run.started}`;
   const unanswered = () => {
-    const sent = lastSent.value[start];
+    const sent = lastSent.value[launch];
     return sent && answers.length <= sent.answers ? sent : undefined;
   };
   const isWaiting = () => !!unanswered() && !unanswered()?.error;
@@ -29,7 +29,7 @@ export function Steering({ run, details }: { run: Listing; details: Details }) {
     if (isWaiting()) return;
     const sent = { order: `${action} ${value ?? ""}`.trim(), answers: answers.length };
     const note = (latest: Sent) => {
-      lastSent.value = { ...lastSent.value, [start]: latest };
+      lastSent.value = { ...lastSent.value, [launch]: latest };
     };
     note(sent);
     ask(`control?${new URLSearchParams({ run: run.name, id: run.id })}`, {
