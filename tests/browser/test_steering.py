@@ -21,7 +21,7 @@ pytestmark = pytest.mark.integration
 
 PREFIX = "/user/tensorboard"
 NGINX = """
-daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
+daemon off; master_process off; user {user}; pid nginx.pid; error_log stderr; events {{}}
 http {{
     access_log off;
     client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .;
@@ -38,7 +38,11 @@ def url(tmp_path):
     flags = ("--logdir", str(tmp_path / "runs"), "--path_prefix", PREFIX)
     with tensorboard(*flags, "--trl_lens_allow_control") as server:
         port, configuration = free_port(), tmp_path / "nginx.conf"
-        configuration.write_text(NGINX.format(port=port, prefix=PREFIX, upstream=server.url))
+        # As root it looks up a default group that not every system has.
+        user = f"{tmp_path.owner()} {tmp_path.group()}"
+        configuration.write_text(
+            NGINX.format(user=user, port=port, prefix=PREFIX, upstream=server.url)
+        )
         with serving(port, program("nginx"), "-p", tmp_path, "-c", configuration) as address:
             yield f"{address}{PREFIX}/"
 
@@ -65,6 +69,10 @@ def test_two_ranks_obey_a_double_click_once_and_explain_a_refusal(url, open_tab,
         status = tab.frame.get_by_role("status")
         tab.frame.get_by_role("button", name="Multiply the LR by").dblclick()
         expect(status).to_contain_text(": scale-lr 0.5")
+        # The second click of a double click may also come after the answer.
+        tab.frame.get_by_role("button", name="Multiply the LR by").hover()
+        tab.page.mouse.down(click_count=2)
+        tab.page.mouse.up(click_count=2)
         tab.frame.get_by_role("button", name="Draw a surface now").click()
         expect(status).to_contain_text("Surfaces are switched off by enable_3d=False.")
         tab.field("Multiply the LR by").fill("1000")

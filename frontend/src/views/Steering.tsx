@@ -24,7 +24,6 @@ export function Steering({ run, details }: { run: Listing; details: Details }) {
     return sent && answers.length <= sent.answers ? sent : undefined;
   };
   const isWaiting = () => !!unanswered() && !unanswered()?.error;
-  // One order at a time, so that a double click cannot halve the learning rate twice.
   const send = (action: string, value: number | null = null) => {
     if (isWaiting()) return;
     const sent = { order: `${action} ${value ?? ""}`.trim(), answers: answers.length };
@@ -46,7 +45,7 @@ export function Steering({ run, details }: { run: Listing; details: Details }) {
     <section class="steering" aria-label="Steering">
       <h2>Steering</h2>
       {steerable && index.value?.can_steer && (
-        <fieldset disabled={isWaiting()}>
+        <fieldset disabled={isWaiting()} onClickCapture={ignoreSecondClick}>
           <legend>Orders go to {run.name}.</legend>
           <button type="button" onClick={() => send("surface")}>
             Draw a surface now
@@ -79,6 +78,11 @@ export function Steering({ run, details }: { run: Listing; details: Details }) {
       </div>
     </section>
   );
+}
+
+/** A fast run can answer between the two clicks of a double click. */
+function ignoreSecondClick(event: MouseEvent): void {
+  if (event.detail > 1) event.stopPropagation();
 }
 
 function progressOf({ order, error }: Sent, isListening: boolean): string {
