@@ -37,6 +37,7 @@ def serving(port, *command, **options):
         wait_until(is_listening)
         yield f"http://127.0.0.1:{port}"
     finally:
-        for started in [process, *process.children(recursive=True)] * process.is_running():
-            started.kill()
+        if process.poll() is None:
+            for started in [process, *process.children(recursive=True)]:
+                started.kill()
         process.wait()
