@@ -63,9 +63,12 @@ def test_the_camera_survives_another_view_and_the_step_box_follows_a_click(open_
     expect(tab.field("Step")).to_have_value("50")
 
 
-def test_every_tab_is_in_sight_at_1024_pixels(open_tab):
+@pytest.mark.parametrize("width", [1024, 520], ids=["a laptop", "a frame in MLflow"])
+def test_every_tab_is_in_sight(open_tab, width):
     tab = open_tab()
-    tab.page.set_viewport_size({"width": 1024, "height": 768})
+    tab.page.set_viewport_size({"width": width, "height": 768})
     expect(tab.frame.locator("nav legend")).to_have_count(5)
     for button in tab.frame.locator("nav button, .timeline button").all():
         expect(button).to_be_in_viewport(ratio=1)
+    for label in ("Step", "First step", "Last step"):
+        assert tab.field(label).bounding_box()["width"] > 50

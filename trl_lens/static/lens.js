@@ -1951,6 +1951,7 @@ nav button[aria-current] {
 
 .timeline {
   display: flex;
+  flex-wrap: wrap;
   align-items: center;
   gap: 8px;
   padding: 6px 14px;
