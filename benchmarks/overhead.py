@@ -8,8 +8,8 @@ One monitor at a time trains its own copy of the model, and takes turns with a b
 batches, a step each. So no monitor pays for what another leaves running in the background.
 A figure is the median over cycles of ten steps, one of them sampled, with the least and the most.
 The lens has its default settings, with no time budget for probes. It is first run past step 160 on
-tiny batches, so that no learning-rate probe falls among the steps that are timed. The counts are
-what it adds to a bare step, over two more cycles.
+tiny batches, so that no learning-rate probe falls among the steps that are timed, and it replays no
+spikes. The counts are what it adds to a bare step, over two more cycles.
 """
 
 import argparse
@@ -32,6 +32,8 @@ import trl_lens
 from benchmarks.counts import counted
 from benchmarks.device import DEVICE, ON_CPU
 from benchmarks.pretrained import METHODS, MODELS, RANDOM_MODELS, Batch, batches, load, loss_of
+from trl_lens.patches import patched
+from trl_lens.probes.incidents import incidents
 from trl_lens.schema.frames import Floats
 
 CYCLE, STEPS_AHEAD = 10, 160
@@ -86,9 +88,11 @@ def lens(side: Side, folder: str, tiny: Batch) -> Iterator[Side]:
         watching.after_backward, replay=partial(loss_of, side.model, tiny)
     )
     side.after_step = watching.after_step
-    for _ in range(STEPS_AHEAD):
-        side.step(tiny)
-    yield side
+    # After the tiny batches, a real one would count as a spike and be replayed.
+    with patched(incidents, is_spike=lambda *_: False):
+        for _ in range(STEPS_AHEAD):
+            side.step(tiny)
+        yield side
     watching.__exit__(None, KeyboardInterrupt(), None)  # Without the closing probes.
 
 
