@@ -82,11 +82,11 @@ class Encoder:
     def _message(self, frame: Frame) -> lens_pb2.Frame:
         message = lens_pb2.Frame(table=frame.table, steps=frame.steps.tolist(), rows=frame.rows)
         if frame.labels:
-            labels, number, seen_rows = self._sent.get(frame.table, (None, 0, 0))
+            labels, number, uses = self._sent.get(frame.table, (None, 0, 0))
             if labels != frame.labels:
-                number, seen_rows = labels_id(frame), 0
-            self._sent[frame.table] = (frame.labels, number, seen_rows + 1)
-            if seen_rows + 1 in _USES_WITH_LABELS:
+                number, uses = labels_id(frame), 0
+            self._sent[frame.table] = (frame.labels, number, uses + 1)
+            if uses + 1 in _USES_WITH_LABELS:
                 for column, entries in frame.labels.items():
                     message.labels.add(column=column, entries=entries)
             message.labels_id = number
