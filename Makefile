@@ -24,9 +24,9 @@ test-integration: .venv/.integration .venv/engines .venv/s3 .venv/mlflow .venv/p
 
 test-oldest: frontend/node_modules
 	$(PYTHON) -m venv .venv/oldest
-	.venv/oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[all]' \
+	.venv/oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[sweep,wandb,mlflow]' \
 		hypothesis pillow playwright pytest pytest-xdist
-	.venv/oldest/bin/pytest $(WORKERS) $(QUICK) $(ARGS)
+	.venv/oldest/bin/pytest $(WORKERS) $(QUICK) --ignore tests/trackers/test_trackio.py $(ARGS)
 
 check: .venv/.developing frontend/node_modules
 	$(BIN)/ruff check .

@@ -46,6 +46,7 @@ def main() -> None:
                 max_steps=arguments.steps,
                 save_steps=max(arguments.steps // CHECKPOINTS, 1),
                 save_only_model=True,
+                report_to="none",
                 per_device_train_batch_size=4,
                 bf16=False,
             )

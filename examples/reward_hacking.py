@@ -42,6 +42,7 @@ def train(name: str, weights: list[float], model_name: str, steps: int) -> None:
         lr_scheduler_type="constant",
         max_completion_length=20,
         save_strategy="no",
+        report_to="none",
         bf16=False,
         use_cpu=not torch.accelerator.is_available(),
     )

@@ -43,6 +43,7 @@ def main() -> None:
             **OPTIMIZERS[params["optimizer"]],
             max_steps=arguments.steps,
             save_strategy="no",
+            report_to="none",
             bf16=False,
         )
         return SFTTrainer(

@@ -41,6 +41,7 @@ def audited(folder, model, batches, processor=None, steps=5):
         save_strategy="no",
         use_cpu=model.device.type == "cpu",
         disable_tqdm=True,
+        report_to=[],
     )
     monitor = TrainingMonitor(save_path=folder / "run", enable_3d=False)
     parts = {"processing_class": processor or tokenizer(), "callbacks": [monitor]}

@@ -38,6 +38,14 @@ def fingerprint(ids):
 
 
 @torch.no_grad()
+def labels_of(example):
+    """The oldest TRL leaves them to the collator."""
+    if "labels" in example:
+        return example["labels"]
+    pairs = zip(example["input_ids"], example["completion_mask"], strict=True)
+    return [token if is_supervised else -100 for token, is_supervised in pairs]
+
+
 def assert_is_that_text(row, model, ids, labels):
     given = torch.tensor([ids, labels], device=model.device)
     assert row.fingerprint == fingerprint(ids)
@@ -64,7 +72,7 @@ def test_each_use_names_its_row_and_has_its_own_loss(arguments, tmp_path):
     assert set(rows["step"]) == set(run.table("steps")["step"])
     for row in rows.itertuples():
         example = trainer.train_dataset[row.row]
-        assert_is_that_text(row, trainer.model, example["input_ids"], example["labels"])
+        assert_is_that_text(row, trainer.model, example["input_ids"], labels_of(example))
 
 
 def test_each_document_of_a_pack_is_a_row(tmp_path):
@@ -75,7 +83,7 @@ def test_each_document_of_a_pack_is_a_row(tmp_path):
         pack = trainer.train_dataset[row.row]
         start = sum(pack["seq_lengths"][: row.document])
         own = slice(start, start + pack["seq_lengths"][row.document])
-        assert_is_that_text(row, trainer.model, pack["input_ids"][own], pack["labels"][own])
+        assert_is_that_text(row, trainer.model, pack["input_ids"][own], labels_of(pack)[own])
 
 
 def test_a_resumed_run_has_the_rows_of_one_that_never_stopped(tmp_path):
@@ -185,9 +193,10 @@ def test_the_first_batch_has_text_only_if_asked(keep_text, tmp_path, monkeypatch
     trainer, run = recorded("sft", tmp_path, max_steps=1, max_length=27)
     batch = run.table("batch")
     for (row, is_cut), spans in batch.groupby(["row", "truncated"]):
-        example = trainer.train_dataset[row]
+        # The oldest TRL truncates in the collator.
+        example = {name: ids[:27] for name, ids in trainer.train_dataset[row].items()}
         roles = spans["role"].repeat(spans["tokens"]).tolist()
-        expected = ["masked" if label == -100 else "supervised" for label in example["labels"]]
+        expected = ["masked" if label == -100 else "supervised" for label in labels_of(example)]
         assert roles == expected + ["padding"] * (27 - len(expected))
         assert is_cut == (example["input_ids"][-1] != trainer.processing_class.eos_token_id)
         text = "".join(spans.query("not special")["text"].dropna())

@@ -32,7 +32,7 @@ def records():
 
 def trained(folder, data, trainer=trl.SFTTrainer, config=trl.SFTConfig, processor=None, **more):
     settings = {"learning_rate": 3e-3, "num_train_epochs": 2, "use_cpu": True, "bf16": False}
-    arguments = config(folder, save_strategy="no", max_length=48, **settings | more)
+    arguments = config(folder, save_strategy="no", report_to=[], max_length=48, **settings | more)
     tiny_model("llama").save_pretrained(folder / "model")
     trainer(
         str(folder / "model"),

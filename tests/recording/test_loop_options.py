@@ -101,6 +101,8 @@ def test_a_spike_is_traced_to_its_micro_batch_at_the_scale_that_it_was_trained_a
 
 
 def test_accelerates_loop_calls_after_step_for_every_micro_batch(tmp_path, caplog):
+    # An earlier Trainer may have left its loader there, at the end of an epoch.
+    accelerate.state.GradientState._reset_state()
     accelerator = accelerate.Accelerator(gradient_accumulation_steps=2, cpu=ON_CPU)
     model = residual_stack()
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))

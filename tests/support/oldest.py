@@ -1,4 +1,4 @@
-"""The tests that cannot be set up with the oldest hosts, by part of their name, and why."""
+"""The tests that do not apply to the oldest hosts, by part of their name, and why."""
 
 from importlib.metadata import version
 
@@ -21,6 +21,9 @@ CANNOT_RUN = {
         "loss_divided_twice",
         "fresh_adapter_over_the_loaded_one",
         "takes_it_for[True",
+        "sampler_has_other_probabilities",
+        "samplers_gap",
+        "collator_replaces_the_completion_mask",
     ),
     "It needs an argument or a default that came later.": (
         "test_the_replayed_heads",
@@ -29,6 +32,11 @@ CANNOT_RUN = {
         "test_pipeline.py::test_it_",
         "tests/ranks/",
     ),
+    "KTO's margins are not measured there.": ("test_ktos_margins",),
+    "The pretend device cannot follow the masks' vmap.": ("test_no_probe_mixes_the_host",),
+    "The reference is generated with the newest Typer.": ("test_the_generated_pages",),
+    "Heads are measured block by block there.": ("test_operations_are_batched",),
+    "The Trainer logs its summary after it loads the best model.": ("trainer-load_best_model",),
     "Torch cannot look inside its own attention module.": ("torchs_own_transformer",),
     "The Trainer counts a label that is not used.": ("test_tokens_agree",),
     "What it needs is installed beside the newest hosts.": ("quantised_base", "test_bucket.py"),
