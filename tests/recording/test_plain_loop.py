@@ -127,7 +127,7 @@ def test_parameters_that_are_unfrozen_join_in(tmp_path):
     run = fit(model, tmp_path, each_step=lambda step: model.requires_grad_() if step == 2 else None)
     stem = run.table("gradients").query("parameter == '0.weight'")
     assert stem["step"].tolist() == [3, 4]
-    assert run.table("path").query("step == 4")["path_step"].tolist() == [2, 3, 4]
+    assert run.table("path")["path_step"].tolist() == [2, 3, 4]
     assert "starts again" in reasons(run)["path"]
 
 

@@ -1,5 +1,6 @@
 """Hooks that only look: they return nothing, raise nothing, and come off together."""
 
+import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from time import perf_counter
@@ -11,13 +12,20 @@ from torch.optim import Optimizer
 from trl_lens.anatomy.calls import Arguments, Keywords, Observer, observe
 
 
+class _ThisThread(threading.local):
+    is_in_a_hook = False
+
+
+_this_thread = _ThisThread()
+
+
 class Hooks:
     """A set of hooks. The first error disables them all, and is kept in `error`."""
 
     def __init__(self) -> None:
         self.error: Exception | None = None
         self.seconds = 0.0
-        """The time spent inside the hooks."""
+        """The time spent inside the hooks. One that another hook triggers counts for that one."""
         self._removals: list[Callable[[], None]] = []
 
     def around(
@@ -51,12 +59,16 @@ class Hooks:
             self._removals.pop()()
 
     def _call_regardless(self, look: Callable[..., None], *arguments: Any) -> None:
-        started = perf_counter()
+        started, is_nested = perf_counter(), _this_thread.is_in_a_hook
+        _this_thread.is_in_a_hook = True
         try:
             look(*arguments)
         except Exception as error:
             self.error = self.error or error
-        self.seconds += perf_counter() - started
+        finally:
+            _this_thread.is_in_a_hook = is_nested
+        if not is_nested:
+            self.seconds += perf_counter() - started
 
 
 class _Hook(partial[None]):
