@@ -3,6 +3,7 @@
 import os
 import time
 
+import psutil
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -79,6 +80,18 @@ def test_an_unfinished_run(tmp_path, machine, silent, untouched, kind):
     now = time.time() + silent
     os.utime(*tmp_path.glob("trl_lens/events*"), (now - untouched,) * 2)
     assert state_of(read_recordings(tmp_path)["."], now).kind == kind
+
+
+@pytest.mark.parametrize(("last_write", "kind"), [(-60, "killed"), (1, "running")])
+def test_a_reused_process_id_is_not_the_run(tmp_path, monkeypatch, last_write, kind):
+    """As after a reboot. `last_write` is in seconds after this process started."""
+    then = psutil.Process().create_time() + last_write
+    with monkeypatch.context() as patches:
+        patches.setattr(time, "time", lambda: then)
+        run = GeneratedRun(tmp_path).train(3)
+        run.add(tables.PROCESS.at(0, machine=this_machine(), pid=os.getpid()))
+    os.utime(*tmp_path.glob("trl_lens/events*"), (then, then))
+    assert state_of(read_recordings(tmp_path)["."], then + 300).kind == kind
 
 
 def event(kind, detail=""):

@@ -24,6 +24,8 @@ _SECONDS_UNTIL_UNREACHABLE = 120.0
 # An evaluation or a checkpoint records nothing while it lasts.
 _LEAST_SILENCE_SECONDS, _SLOWEST_STEPS = 1800.0, 20
 _RECENT_STEPS = 200
+# A process's start time is derived from the boot time, which is known only to the second.
+_START_TIME_TOLERANCE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -92,17 +94,17 @@ def _after_finishing(run: Recording, events: list[dict[str, Any]]) -> RunState:
 
 
 def _while_unfinished(run: Recording, now: float) -> RunState:
-    is_alive = None
+    is_alive, last_seen = None, max(run.touched_at or 0, run.written_at)
     for process in list(run.records(tables.PROCESS, run.launches[-1].resumed_from))[-1:]:
         if process["machine"] == this_machine():
-            if not (is_alive := _exists(int(process["pid"]))):
+            if not (is_alive := _exists(int(process["pid"]), last_seen)):
                 return RunState(
                     "killed",
                     "Its process ended without recording why. The usual causes are the system's "
                     "out-of-memory killer and a job's time limit.",
                 )
         elif run.touched_at is not None:
-            is_alive = now - max(run.touched_at, run.written_at) < _SECONDS_UNTIL_UNREACHABLE
+            is_alive = now - last_seen < _SECONDS_UNTIL_UNREACHABLE
     if is_alive is not False and not _is_silent(run, now):
         return RunState("running")
     if is_alive:
@@ -126,8 +128,11 @@ def _is_silent(run: Recording, now: float) -> bool:
     return silence >= longest_silence(float(max(seconds, default=0)))
 
 
-def _exists(pid: int) -> bool:
+def _exists(pid: int, last_seen: float) -> bool:
+    """A process that started after the run's last write is another one with the same id."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        is_another = process.create_time() > last_seen + _START_TIME_TOLERANCE_SECONDS
+        return not is_another and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:  # A cluster may hide other users' processes from everything but this.
         return psutil.pid_exists(pid)
