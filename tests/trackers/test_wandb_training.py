@@ -98,3 +98,17 @@ def test_panels_are_in_the_summary_while_a_run_trains(tmp_path, monkeypatch):
     with wandb.init(dir=tmp_path) as guest:
         loop(tmp_path / "run", each_step, steps=6)
     assert len(read_wandb(tmp_path).rows) == 1
+
+
+def test_an_argument_that_a_later_client_adds_is_passed_on(tmp_path, monkeypatch):
+    original, given = wandb.Run._log, []
+
+    def log(self, *arguments, added=None, **keywords):
+        given.append(added)
+        original(self, *arguments, **keywords)
+
+    monkeypatch.setattr(wandb.Run, "_log", log)
+    with wandb.init(dir=tmp_path) as guest:
+        loop(tmp_path / "run", lambda step: guest._log({"mine": step}, added=step), steps=6)
+    assert given[:6] == [1, 2, 3, 4, 5, 6]
+    assert "lens/grad_norm" in read_wandb(tmp_path).rows[2]

@@ -78,8 +78,14 @@ class WandbTracker:
             self._run.log({key: panel, _STEP: last_step}, commit=False)
 
     def _log_with_scalars(
-        self, log: Callable[..., None], data: Any, step: int | None = None, commit: Any = None
+        self,
+        log: Callable[..., None],
+        data: Any,
+        step: int | None = None,
+        commit: Any = None,
+        **options: Any,
     ) -> None:
+        """An error here would be raised into training, so unknown `options` are passed on."""
         if step not in (None, self._open_step):
             self._open_step, self._in_open_row = step, {}
         is_for_us = isinstance(data, Mapping) and _is_step(data.get(_STEP), self._window.step)
@@ -87,7 +93,7 @@ class WandbTracker:
             data = {**self._for_the_open_row(row), **data}
         if commit or (commit is None and step is None):
             self._open_step, self._in_open_row = None, {}
-        log(data=data, step=step, commit=commit)
+        log(data=data, step=step, commit=commit, **options)
 
     def _for_the_open_row(self, row: Row) -> dict[str, float]:
         """A key's second value in one row replaces its first, so keep the larger of two maxima."""
