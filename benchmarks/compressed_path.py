@@ -23,7 +23,7 @@ from trl_lens.probes.landscape import drawing
 from trl_lens.probes.landscape.path_plane import FoundPlane, find_plane
 
 MODEL, TRAINED = "distilgpt2", "transformer.h.5."
-BYTES_A_WEIGHT = 5
+BYTES_PER_WEIGHT = 5
 SCHEDULES = ("constant", "linear")
 
 
@@ -44,7 +44,7 @@ def measure(stream: Iterator[Batch], steps: int, dtype: torch.dtype, schedule: s
         axes[:] = [sum(length * _flat(part) for length, part in axis) for axis in found.axes]
         return found
 
-    budget = BYTES_A_WEIGHT * history.shape[1] / 2**30
+    budget = BYTES_PER_WEIGHT * history.shape[1] / 2**30
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(drawing, "find_plane", noting):
         with Lens(model, optimizer, save_path=folder, snapshot_budget_gib=budget) as lens:
             for step, batch in enumerate(islice(stream, steps), start=1):

@@ -38,7 +38,7 @@ from trl_lens.schema.frames import Floats
 
 CYCLE, STEPS_AHEAD = 10, 160
 # The next learning-rate probe copies the weights at step 310.
-MOST_CYCLES = 11
+MAX_CYCLES = 11
 
 
 class Side:
@@ -187,7 +187,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
     parser.add_argument("--beside", nargs="*", default=list(RIVALS), choices=RIVALS)
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
-    parser.add_argument("--cycles", type=int, default=6, choices=range(1, MOST_CYCLES + 1))
+    parser.add_argument("--cycles", type=int, default=6, choices=range(1, MAX_CYCLES + 1))
     parser.add_argument("--rows", type=int, default=4)
     parser.add_argument("--length", type=int, default=128)
     arguments = parser.parse_args()

@@ -1,7 +1,7 @@
 """The lens in an Accelerate loop, with gradient accumulation and a resume.
 
 accelerate launch examples/accelerate_loop.py --stop-at 10
-accelerate launch examples/accelerate_loop.py   # Goes on from step 11, in the same run.
+accelerate launch examples/accelerate_loop.py   # Resumes from step 11, in the same run.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python examples/lightning_loop.py && tensorboard --logdir runs
 
-It trains half of the steps, saves a checkpoint, and goes on from it. The lens shows one run.
+It trains half of the steps, saves a checkpoint, and continues from it. The lens shows one run.
 """
 
 import argparse

@@ -8,7 +8,7 @@ import argparse
 import torch
 from transformers import AutoModelForImageClassification, Trainer, TrainingArguments, set_seed
 
-MOST_DISCS = 3
+MAX_DISCS = 3
 
 
 def picture(discs: int, size: int) -> torch.Tensor:
@@ -28,12 +28,12 @@ def main() -> None:
 
     set_seed(0)
     model = AutoModelForImageClassification.from_pretrained(
-        arguments.model, num_labels=MOST_DISCS, ignore_mismatched_sizes=True
+        arguments.model, num_labels=MAX_DISCS, ignore_mismatched_sizes=True
     )
     size = model.config.image_size
     data = [
         {"pixel_values": picture(label + 1, size), "labels": label}
-        for label in list(range(MOST_DISCS)) * 32
+        for label in list(range(MAX_DISCS)) * 32
     ]
     settings = TrainingArguments(
         "runs/vit",

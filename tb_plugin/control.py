@@ -7,7 +7,7 @@ from werkzeug.exceptions import Forbidden, MethodNotAllowed, UnsupportedMediaTyp
 
 from trl_lens.steering.orders import Order
 
-_MOST_BYTES = 1024
+_MAX_BYTES = 1024
 
 
 def order_in(request: Request, *, allowed: bool) -> Order:
@@ -21,7 +21,7 @@ def order_in(request: Request, *, allowed: bool) -> Order:
     # A form on another site cannot send this type.
     if request.mimetype != "application/json":
         raise UnsupportedMediaType("An order must be JSON.")
-    return Order.model_validate_json(request.stream.read(_MOST_BYTES))
+    return Order.model_validate_json(request.stream.read(_MAX_BYTES))
 
 
 def _is_same_origin(request: Request) -> bool:

@@ -50,7 +50,7 @@ class RunCatalog:
         self._folders = folders
         self._logdirs: dict[str, Logdir] = {}
         self._found: dict[str, dict[str, Recording]] = {}
-        self._homes: dict[str, str] = {}
+        self._folder_of_run: dict[str, str] = {}
         """The folder under which each run was found."""
         self._dashboard = Dashboard(seconds=_SECONDS_FOR_DIAGNOSIS)
         self._notes: list[str] = []
@@ -79,7 +79,7 @@ class RunCatalog:
             run = dashboard.run(name)
             if run_id not in (None, run.recording.launches[0].run_id):
                 raise inbox.NotListeningError(f"Another run now has the name {name!r}.")
-            inbox.send(self._homes[name], run.recording, order)
+            inbox.send(self._folder_of_run[name], run.recording, order)
 
     @contextmanager
     def opened(self) -> Iterator[Dashboard]:
@@ -102,7 +102,7 @@ class RunCatalog:
                 self._notes.append(f"{folder} could not be read: {error}")
             for name, recording in self._found.get(folder, {}).items():
                 shown = posixpath.normpath(posixpath.join(prefix, name))
-                recordings[shown], self._homes[shown] = recording, folder
+                recordings[shown], self._folder_of_run[shown] = recording, folder
         self._dashboard.update(recordings)
 
     def _refresh(self, folder: str) -> list[str]:

@@ -12,7 +12,7 @@ from benchmarks.diagnosis.record import final_loss
 from trl_lens.diagnosis.advice import KEEP_THE_LEARNING_RATE
 
 _RANGE = re.compile(r"between (\S+) and (\S+), in place of")
-_MOST_HARM = 0.05
+_MAX_HARM = 0.05
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def score_advice(folder: Path, grids: Iterable[Grid]) -> Iterator[str]:
     for title, flags in {
         "Runs that are given a range": [bool(o.factor) for o in outcomes],
         "Following it lowers the loss": [o.change < 0 for o in given],
-        "Following it raises the loss by over 5%": [o.change > _MOST_HARM for o in given],
+        "Following it raises the loss by over 5%": [o.change > _MAX_HARM for o in given],
         "Within a factor of 2, told to stay": [o.told_to_stay for o in near],
         "Within a factor of 2, told to move": [bool(o.factor) for o in near],
         "10 times off or more, given a range": [bool(o.factor) for o in far],

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-_MOST_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 
 
 def _not_a_flag(value: object) -> object:
@@ -30,7 +30,7 @@ class Config(BaseModel, frozen=True, str_strip_whitespace=True, str_min_length=1
 
 def read_config(path: Path) -> Config:
     """Raises an `OSError`, or a `ValueError` that says what is wrong with the contents."""
-    if path.stat().st_size > _MOST_BYTES:
+    if path.stat().st_size > _MAX_BYTES:
         raise ValueError("It is over 1 MiB, which is no file of settings.")
     try:
         given = json.loads(path.read_bytes(), object_pairs_hook=_checked_keys)

@@ -9,7 +9,7 @@ Preference = dict[str, str]
 
 _FIELDS = ("prompt", "chosen", "rejected")
 _PROMPTS = 512
-_MOST_BYTES = 128 << 20
+_MAX_BYTES = 128 << 20
 _THINGS = ("film", "book", "meal", "hotel", "concert", "trip", "course", "game")
 _GOOD = ("wonderful", "a delight", "excellent", "great fun", "beautiful", "worth every cent")
 _BAD = ("awful", "a bore", "terrible", "a mess", "ugly", "a waste of money")
@@ -39,8 +39,8 @@ def preferences(environment: str, folder: Path) -> list[Preference]:
         return [dict(zip(_FIELDS, make(draw), strict=True)) for _ in range(_PROMPTS)]
     if not (path := folder / Path(environment).expanduser()).is_file():
         raise ValueError(f"environment: {environment!r} is not {', '.join(BUILT_IN)} or a file.")
-    if path.stat().st_size > _MOST_BYTES:
-        raise ValueError(f"environment: {path} is over {_MOST_BYTES >> 20} MiB. Give a part of it.")
+    if path.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"environment: {path} is over {_MAX_BYTES >> 20} MiB. Give a part of it.")
     lines = enumerate(path.read_bytes().splitlines(), start=1)
     rows = [_row(line, f"{path}, line {number},") for number, line in lines if line.strip()]
     if not rows:

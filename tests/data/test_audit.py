@@ -48,7 +48,7 @@ def audited(folder, model, batches, processor=None, steps=5):
     tf.Trainer(model, arguments, lambda items: dict(items[0]), batches, **parts).train()
     run = only_run(folder / "run")
     assert failures(run) == {}
-    assert "audit.questions" not in set(run.table("not_measured")["what"])
+    assert "audit.perturbations" not in set(run.table("not_measured")["what"])
     findings = run.table("findings")
     return {
         f.rule: f"{f.message} {f.evidence} {f.fix}"

@@ -12,7 +12,7 @@ from benchmarks.diagnosis.workload import Workload
 from tests.support.diagnosing import engine_of, noise, reviewed
 from tests.support.recording import only_run
 from trl_lens.diagnosis import rule_engine
-from trl_lens.diagnosis.curve import MOST_BINS, Curve
+from trl_lens.diagnosis.curve import MAX_BINS, Curve
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.rule_engine import RuleEngine
 from trl_lens.diagnosis.window import LENGTH, OPENING_LENGTH
@@ -34,13 +34,13 @@ def test_a_window_is_the_end_and_the_opening_of_a_list(steps, count):
 
 
 @settings(max_examples=25)
-@given(st.integers(1, 9 * MOST_BINS))
+@given(st.integers(1, 9 * MAX_BINS))
 def test_a_curves_bins_are_the_means_of_equal_stretches(count):
     values, curve = noise(count, 1), Curve()
     for step, value in enumerate(values):
         curve.add(step, 0, value)
     points = curve.points()
-    width = int(2 ** np.ceil(np.log2(max(count / MOST_BINS, 1))))
+    width = int(2 ** np.ceil(np.log2(max(count / MAX_BINS, 1))))
     expected = values[: count // width * width].reshape(-1, width).mean(axis=1)
     np.testing.assert_allclose(points.values, expected, atol=1e-12)
 

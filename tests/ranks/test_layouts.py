@@ -151,7 +151,7 @@ def train_failing(saved, folder, rank):
 
     with (
         mock.patch.object(Residuals, "after_backward", break_reading),
-        mock.patch("trl_lens.training.shrinking._LEAST_TOKENS", 1),
+        mock.patch("trl_lens.training.shrinking._MIN_TOKENS", 1),
     ):
         return run_job(model, folder, [0, 1])
 

@@ -116,7 +116,7 @@ def test_training_writes_to_a_bucket_through_an_outage(
     server, bucket, tmp_path, monkeypatch, capfd
 ):
     monkeypatch.setattr(events, "BYTES_IN_A_PART", 20_000)
-    monkeypatch.setattr(events, "_MOST_WAITING_FRAMES", 20)
+    monkeypatch.setattr(events, "_MAX_WAITING_FRAMES", 20)
     monkeypatch.chdir(tmp_path)
     run = Workload(tmp_path, steps=30, lens={"save_path": f"{bucket}/x"})
 

@@ -180,11 +180,11 @@ def test_what_is_past_a_limit_is_skipped_without_being_loaded(tmp_path):
     path = write_steps(tmp_path, [1])
     names = [""] * 10_000
     huge = Frame(GRADIENTS.name, np.arange(2, 10_002), len(names), {"parameter": names}, {})
-    length = (event_file.MOST_RECORD_BYTES + 1).to_bytes(8, "little")
+    length = (event_file.MAX_RECORD_BYTES + 1).to_bytes(8, "little")
     with path.open("ab") as file:
         file.write(event_file.chunk_record(2, Encoder(Launch("run", 1)).encode([huge])))
         file.write(length + event_file._checksum(length).to_bytes(4, "little"))
-        file.truncate(file.tell() + event_file.MOST_RECORD_BYTES + 5)
+        file.truncate(file.tell() + event_file.MAX_RECORD_BYTES + 5)
     tracemalloc.start()
     try:
         notes = reasons(only_run(tmp_path))["events"]

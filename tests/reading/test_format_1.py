@@ -56,8 +56,8 @@ def weights_at(step):
 
 @pytest.mark.parametrize(("step", "goes_on"), [(2, True), (3, False)])
 def test_a_checkpoints_path_goes_on_from_its_own_weights(step, goes_on):
-    trajectory = Trajectory(weights := weights_at(step), 2, most_snapshots=4)
-    assert trajectory.go_on_from(FOLDER / "trl_lens.path") == goes_on
+    trajectory = Trajectory(weights := weights_at(step), 2, max_snapshots=4)
+    assert trajectory.resume_from(FOLDER / "trl_lens.path") == goes_on
     if goes_on:
         path, start = trajectory.path(2), weights.flatten(weights_at(0).values())
         assert path.steps == [0, 1, 2]

@@ -50,8 +50,8 @@ def _small_segments(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(event_log, "EXTENT_CHUNKS", 5)
     monkeypatch.setattr(event_log, "EXTENTS_IN_A_SEGMENT", 4)
-    monkeypatch.setattr(event_log, "LEAST_INDEXED_BYTES", 1)
-    monkeypatch.setattr(indexed_segment, "_LEAST_BYTES_FOR_ENVELOPES", 0)
+    monkeypatch.setattr(event_log, "MIN_INDEXED_BYTES", 1)
+    monkeypatch.setattr(indexed_segment, "_MIN_BYTES_FOR_ENVELOPES", 0)
 
 
 @pytest.fixture
@@ -225,7 +225,7 @@ def test_damage_is_still_reported_from_an_index(tmp_path):
 
 
 def test_a_spike_keeps_its_step_and_its_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr(series, "MOST_BYTES_IN_FULL", 0)
+    monkeypatch.setattr(series, "MAX_BYTES_IN_FULL", 0)
     GeneratedRun(tmp_path / "run", spike=(2137, 3)).train(5000).finish()
     dashboard = Dashboard(read_recordings(tmp_path / "run"))
     for name, row in (("", "model.layers.3"), (".", "model.layers.3.attn.q_proj.weight")):
@@ -267,7 +267,7 @@ def test_the_writers_memory_does_not_follow_the_run(tmp_path, monkeypatch):
 
 
 def test_a_diagnosis_goes_on_from_the_last_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(saved_state, "LEAST_STEPS", 100)
+    monkeypatch.setattr(saved_state, "MIN_STEPS", 100)
     examined, examine = [], rule_engine.RuleEngine.examine
     monkeypatch.setattr(
         rule_engine.RuleEngine, "examine", lambda *a, **k: examined.append(1) or examine(*a, **k)
@@ -287,7 +287,7 @@ def test_a_diagnosis_goes_on_from_the_last_one(tmp_path, monkeypatch):
 
 def test_a_diagnosis_goes_on_from_trainings(tmp_path, monkeypatch):
 
-    monkeypatch.setattr(saved_state, "LEAST_STEPS", 10)
+    monkeypatch.setattr(saved_state, "MIN_STEPS", 10)
     Workload(tmp_path, steps=25).train()
     recording = only_recording(tmp_path / "run")
     assert saved_state.load(recording.launches)[1] == 25

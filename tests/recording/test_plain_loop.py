@@ -30,7 +30,7 @@ def warnings_of(caplog):
     return [
         r.getMessage()
         for r in caplog.records
-        if r.levelno == logging.WARNING and "Training goes on" in r.getMessage()
+        if r.levelno == logging.WARNING and "Training continues" in r.getMessage()
     ]
 
 

@@ -93,7 +93,7 @@ def test_a_probe_batch_is_never_cut(timed_run):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_trainers_batch_can_be_cut(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(time_budget, "GRACE_SECONDS", 0)
-    monkeypatch.setattr(shrinking, "_LEAST_TOKENS", 1)
+    monkeypatch.setattr(shrinking, "_MIN_TOKENS", 1)
     monitor = trl_lens.TrainingMonitor(save_path=tmp_path / "run", snapshot_budget_gib=0)
     tiny_trainer(kind, tmp_path, callbacks=[monitor], max_steps=2).train()
     run = only_run(tmp_path / "run")

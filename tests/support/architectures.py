@@ -32,7 +32,7 @@ SIZES = {
     r"\w*hidden_size\w*|n_embd|d_model|\w*emb(ed|edding)?_(proj_)?(dim|size)|lru_width": 32,
     r"max_position_embeddings|n_positions": 128,
 }
-MOST_WEIGHTS = 10_000_000
+MAX_WEIGHTS = 10_000_000
 
 
 def small_config(kind, given=None):
@@ -54,7 +54,7 @@ def small_model(architecture):
         config = small_config(tf.CONFIG_MAPPING[architecture])
         with torch.device("meta"):
             size = tf.AutoModelForCausalLM.from_config(config).num_parameters()
-        if size > MOST_WEIGHTS:
+        if size > MAX_WEIGHTS:
             pytest.skip(f"It has {size:,} weights even so.")
         tf.set_seed(0)
         return tf.AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(DEVICE).train()

@@ -4,13 +4,13 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 ROUGHLY = {
-    "surfaces": {"trl_lens.probes.landscape.drawing.MOST_EVALUATIONS": 17},
+    "surfaces": {"trl_lens.probes.landscape.drawing.MAX_EVALUATIONS": 17},
     "curvature": {
-        "trl_lens.probes.landscape.curvature._MOST_PRODUCTS": 4,
-        "trl_lens.probes.landscape.curvature._LEAST_PRODUCTS": 4,
-        "trl_lens.probes.landscape.curvature._MOST_PRODUCTS_FOR_EDGE": 4,
+        "trl_lens.probes.landscape.curvature._MAX_PRODUCTS": 4,
+        "trl_lens.probes.landscape.curvature._MIN_PRODUCTS": 4,
+        "trl_lens.probes.landscape.curvature._MAX_PRODUCTS_FOR_EDGE": 4,
     },
-    "audit": {"trl_lens.probes.audit._MOST_PERTURBATIONS": 0},
+    "audit": {"trl_lens.probes.audit._MAX_PERTURBATIONS": 0},
     # Each chart is still drawn once.
     "report": {"trl_lens.report.archive._BUDGET_FOR_VARIANTS": 0},
 }

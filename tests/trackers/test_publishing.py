@@ -70,7 +70,7 @@ def test_a_run_of_a_month_with_frequent_surfaces_is_refreshed_ever_less_often(mo
 
 
 def test_the_queue_is_bounded_and_a_newer_upload_replaces_a_waiting_one(monkeypatch):
-    monkeypatch.setattr(sender, "MOST_WAITING", 3)
+    monkeypatch.setattr(sender, "MAX_WAITING", 3)
     queue, started, released, done = sender.Sender(), threading.Event(), threading.Event(), []
     queue.submit("slow", lambda: (started.set(), released.wait()))
     started.wait()

@@ -13,11 +13,11 @@ from trl_lens.training.data import DataSetup
 from trl_lens.training.model_calls import MEDIA, ModelCall
 
 # The least that an example's values vary. An image that was rescaled twice varies by under 0.02.
-_LEAST_VARIATION = {"input_values": 1e-4}
-_LEAST_VARIATION_OF_OTHERS = 0.03
+_MIN_VARIATION = {"input_values": 1e-4}
+_MIN_VARIATION_OF_OTHERS = 0.03
 # No processor gives values this large. Bytes and 16-bit samples that were only cast do.
 _LARGEST = 100
-_LEAST_IMAGES_TO_TELL_THEIR_RANGE = 4
+_MIN_IMAGES_TO_TELL_THEIR_RANGE = 4
 
 
 def summaries(call: ModelCall) -> dict[str, Tensor]:
@@ -36,7 +36,7 @@ def summaries(call: ModelCall) -> dict[str, Tensor]:
 def ranges(found: Mapping[str, Floats], data: DataSetup) -> Iterator[Fact]:
     for key, (low, high, variation) in found.items():
         seen = f"{key} runs from {low.min():.3g} to {high.max():.3g}"
-        constant = variation < _LEAST_VARIATION.get(key, _LEAST_VARIATION_OF_OTHERS)
+        constant = variation < _MIN_VARIATION.get(key, _MIN_VARIATION_OF_OTHERS)
         detail = f"{seen}, and varies by {np.median(variation):.2g} within an example"
         yield Fact(Check.INPUT_CONSTANT, constant.sum(), len(low), detail)
         outside = np.maximum(-low, high) > _LARGEST
@@ -45,7 +45,7 @@ def ranges(found: Mapping[str, Floats], data: DataSetup) -> Iterator[Fact]:
             seen += f", and the image processor gives {least:.3g} to {most:.3g}"
             outside = np.maximum(least - low, high - most) > most - least
             # Rescaled but not normalised. One bright image could look like that.
-            if least < -0.5 and most > 0.9 and len(low) >= _LEAST_IMAGES_TO_TELL_THEIR_RANGE:
+            if least < -0.5 and most > 0.9 and len(low) >= _MIN_IMAGES_TO_TELL_THEIR_RANGE:
                 outside |= low.min() >= 0 and high.max() <= 1
         yield Fact(Check.INPUT_OUT_OF_RANGE, outside.sum(), len(low), seen)
 

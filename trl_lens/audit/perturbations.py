@@ -18,7 +18,7 @@ CONTROL = "the beginning of the text"
 """The control: a classifier with a head of zeros ignores this too, and is not checked."""
 TEXT_END = "the end of the text"
 
-_LEAST_TOKENS = 2
+_MIN_TOKENS = 2
 
 
 class Perturbation(NamedTuple):
@@ -39,7 +39,7 @@ class InputPerturbations:
         self.inputs = {key: value for key, value in call.inputs.items() if value is not None}
         tensors = {k: v for k, v in self.inputs.items() if isinstance(v, Tensor) and v.ndim}
         if all(len(tensor) == whole.lines for tensor in tensors.values()):
-            supervised = np.bincount(whole.line, whole.supervised.lengths) > _LEAST_TOKENS
+            supervised = np.bincount(whole.line, whole.supervised.lengths) > _MIN_TOKENS
             padding = self._padding(whole).sum(axis=1)
             by_need = (padding + supervised * whole.ids.shape[1], np.bincount(whole.line))
             lines = sorted({int(by_need[0].argmax()), int(np.lexsort(by_need)[-1])})
@@ -59,7 +59,7 @@ class InputPerturbations:
         for key in MEDIA:
             if isinstance(values := self.inputs.get(key), Tensor) and values.is_floating_point():
                 yield Perturbation(Check.IGNORES_INPUT, key, {key: 1 - values.flip(-1)}, predicts)
-        if is_text.sum() < 2 * _LEAST_TOKENS:
+        if is_text.sum() < 2 * _MIN_TOKENS:
             return
         padding = self._padding(documents)
         is_seq2seq = self._data.is_seq2seq
@@ -83,7 +83,7 @@ class InputPerturbations:
             own = predicts & (documents.owners == documents.owners[predicts].max(initial=0))
             late = _second_half(own) & is_text
             earlier = own & ~_second_half(own) & is_text
-            if min(late.sum(), earlier.sum()) >= _LEAST_TOKENS:
+            if min(late.sum(), earlier.sum()) >= _MIN_TOKENS:
                 yield Perturbation(Check.SEES_LATER_TOKENS, "", self._changing(late), earlier)
 
     def _padding(self, documents: Documents) -> Flags:

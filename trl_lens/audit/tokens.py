@@ -9,7 +9,7 @@ from trl_lens.schema.audit import Check, Fact
 from trl_lens.training.data import DataSetup, Vocabulary
 from trl_lens.training.documents import Documents, Flags, padding_in
 
-_MOST_HIDDEN = 0.8
+_MAX_HIDDEN = 0.8
 
 
 def special_tokens(documents: Documents, vocabulary: Vocabulary) -> Iterator[Fact]:
@@ -48,7 +48,7 @@ def lost_text(documents: Documents, vocabulary: Vocabulary) -> Iterator[Fact]:
         hidden = is_text & ~documents.real
         # A collator may pad with another token than the tokenizer's, but only with one.
         varies = np.array([len(set(line[own])) > 1 for line, own in zip(ids, hidden, strict=True)])
-        is_lost = varies & (hidden.sum(axis=1) > _MOST_HIDDEN * is_text.sum(axis=1))
+        is_lost = varies & (hidden.sum(axis=1) > _MAX_HIDDEN * is_text.sum(axis=1))
         yield Fact(Check.TEXT_MASKED, is_lost.sum(), documents.lines)
     if (unknown := vocabulary.unknown) is not None:
         # Labels are tokens too where the input is audio or an image.

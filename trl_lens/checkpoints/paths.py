@@ -15,9 +15,9 @@ from trl_lens.schema.frames import Floats
 from trl_lens.training.weights import Weights
 
 # Matrices from different random initialisations are orthogonal, and training rotates them little.
-_LEAST_COSINE = 0.5
+_MIN_COSINE = 0.5
 # Runs are slower at their checkpoints than they were before them, but not by this much.
-_MOST_SLOWDOWN = 20
+_MAX_SLOWDOWN = 20
 
 
 class DifferentStartsError(ValueError):
@@ -41,11 +41,11 @@ def check_adapters(runs: Mapping[str, Checkpoints]) -> None:
 
 
 def read_path(
-    runs: Mapping[str, Mapping[int, Folder | str]], weights: Weights, most_snapshots: int
+    runs: Mapping[str, Mapping[int, Folder | str]], weights: Weights, max_snapshots: int
 ) -> Path:
     """The path around the model's present weights, which it leaves as they are."""
     points = [(name, step, source) for name, run in runs.items() for step, source in run.items()]
-    kept = _snapshot_rows([len(run) for run in runs.values()], most_snapshots)
+    kept = _snapshot_rows([len(run) for run in runs.values()], max_snapshots)
     centre = weights.flatten(weights.parameters)
     origin = sketch_all(weights.split(centre))
     sketches, snapshots, beginnings = [], {}, {}
@@ -90,11 +90,11 @@ def _check_starts(path: Path, beginnings: dict[str, Tensor]) -> None:
     for other, other_matrices in others:
         # The upper half, since a LoRA's second matrices all start at zero and then go anywhere.
         cosine = float(torch.cosine_similarity(matrices, other_matrices).quantile(0.75))
-        if cosine < _LEAST_COSINE:
+        if cosine < _MIN_COSINE:
             reason = f"their matrices are unrelated (cosine {cosine:.2f}), as from different seeds"
             raise DifferentStartsError(first, other, reason)
         (here, reach), (there, other_reach) = (_beginning(path, name) for name in (first, other))
-        if (apart := np.linalg.norm(here - there)) > _MOST_SLOWDOWN * (reach + other_reach):
+        if (apart := np.linalg.norm(here - there)) > _MAX_SLOWDOWN * (reach + other_reach):
             reason = (
                 f"they begin {apart:.3g} apart, and move only {reach + other_reach:.3g} in training"
             )

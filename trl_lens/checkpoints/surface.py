@@ -26,7 +26,7 @@ from trl_lens.training.weights import Weights
 
 # The two axes, and the checkpoint that is being read.
 _WORKING_COPIES = 3
-_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 32
+_MIN_SNAPSHOTS, _MAX_SNAPSHOTS = 2, 32
 
 
 def draw(
@@ -63,8 +63,8 @@ def draw(
     batch = trainer._prepare_input(trainer.data_collator(list(trainer.train_dataset)))
     weights = Weights(Anatomy(model), loading.trainable(model))
     copies = CopyBudget(Settings.of().snapshot_budget_gib, weights)
-    least = _LEAST_SNAPSHOTS + _WORKING_COPIES
-    if not (room := copies.claim(least, _MOST_SNAPSHOTS + _WORKING_COPIES)):
+    least = _MIN_SNAPSHOTS + _WORKING_COPIES
+    if not (room := copies.claim(least, _MAX_SNAPSHOTS + _WORKING_COPIES)):
         raise ValueError(f"{copies.shortage(least)}. Set TRL_LENS_SNAPSHOT_BUDGET_GIB.")
     sources = {name: start | run for name, run in runs.items()}
     path = read_path(sources, weights, room - _WORKING_COPIES)

@@ -12,7 +12,7 @@ from trl_lens.diagnosis.formatting import printable
 from trl_lens.runs.name_lists import first_few
 from trl_lens.runs.recording import Recording
 
-_MOST_LAYERS, _MOST_SETTINGS = 10, 8
+_MAX_LAYERS, _MAX_SETTINGS = 10, 8
 
 OneRun = Annotated[str, typer.Argument(help="One run's folder, or a trainer_state.json.")]
 
@@ -49,10 +49,10 @@ def _lines(found: Comparison) -> Iterator[str]:
         yield "Layers were not compared: the runs have no recorded gradients in common."
     else:
         yield "Layers whose gradients diverge, the earliest first:" + " none" * (not found.layers)
-        for layer in found.layers[:_MOST_LAYERS]:
+        for layer in found.layers[:_MAX_LAYERS]:
             yield f"  {layer.block}: from step {layer.step}, B's is {layer.ratio:.3g} times A's"
-        if len(found.layers) > _MOST_LAYERS:
-            yield f"  and {len(found.layers) - _MOST_LAYERS} more"
+        if len(found.layers) > _MAX_LAYERS:
+            yield f"  and {len(found.layers) - _MAX_LAYERS} more"
     yield ""
     shared = {name: values for name, values in found.settings.items() if None not in values}
     yield "Settings that both runs recorded and that differ:" + " none" * (not shared)
@@ -60,4 +60,4 @@ def _lines(found: Comparison) -> Iterator[str]:
         yield f"  {name}: {own} in A, {other} in B"
     for side, other_side in (("A", 1), ("B", 0)):
         if names := [n for n, values in found.settings.items() if values[other_side] is None]:
-            yield f"Only {side} has: {first_few(names, _MOST_SETTINGS)}."
+            yield f"Only {side} has: {first_few(names, _MAX_SETTINGS)}."

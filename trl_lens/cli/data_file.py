@@ -20,7 +20,7 @@ _LOADERS: dict[str, tuple[str, dict[str, Any]]] = {
     ".parquet": ("parquet", {}),
     ".arrow": ("arrow", {}),
 }
-MOST_EXAMPLES, _MOST_CHARACTERS = 50_000, 1 << 26
+MAX_EXAMPLES, _MAX_CHARACTERS = 50_000, 1 << 26
 
 
 def records_in(path: Path) -> Iterator[tuple[Any, str]]:
@@ -43,7 +43,7 @@ def records_in(path: Path) -> Iterator[tuple[Any, str]]:
         raise ValueError(f"{path} cannot be read: {str(error).strip()}") from None
 
 
-def read_examples(path: Path, most: int = MOST_EXAMPLES) -> list[Example]:
+def read_examples(path: Path, most: int = MAX_EXAMPLES) -> list[Example]:
     """The first examples, up to 64 MiB of them, with only the fields that count."""
     examples: list[Example] = []
     fields: tuple[str, ...] = ()
@@ -53,7 +53,7 @@ def read_examples(path: Path, most: int = MOST_EXAMPLES) -> list[Example]:
         has_prompt = isinstance(record, dict) and record.get("prompt") is not None
         own = ("prompt", *fields) if has_prompt and "chosen" in fields else fields
         examples.append(_checked(record, own, place))
-        if (size := size + len(str(examples[-1]))) > _MOST_CHARACTERS:
+        if (size := size + len(str(examples[-1]))) > _MAX_CHARACTERS:
             break
     if not examples:
         raise ValueError(f"{path} has no examples.")

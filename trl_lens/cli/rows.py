@@ -18,7 +18,7 @@ from trl_lens.runs.event_file import SUBFOLDER, TOKENIZER
 from trl_lens.runs.recording import Recording
 from trl_lens.schema.tables import ROWS
 
-_LISTED, _LISTED_AS_JSON, _MOST_PRINTED = 20, 1000, 600
+_LISTED, _LISTED_AS_JSON, _MAX_PRINTED = 20, 1000, 600
 
 
 def rows(
@@ -113,9 +113,7 @@ def _texts(
 def _as_text(name: str, entry: dict[str, Any]) -> str:
     lines = [f"\nRow {name}, first in step {entry['steps'][0]}", entry["reason"]]
     if text := entry.get("text"):
-        lines.append(
-            f"{entry['source']}: {text[:_MOST_PRINTED]}" + "…" * (len(text) > _MOST_PRINTED)
-        )
+        lines.append(f"{entry['source']}: {text[:_MAX_PRINTED]}" + "…" * (len(text) > _MAX_PRINTED))
     elif "source" in entry:
         lines.append(entry["source"])
     return "\n  ".join([lines[0], *map(printable, lines[1:])])

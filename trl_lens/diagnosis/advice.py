@@ -16,7 +16,7 @@ from trl_lens.schema.tables import OPTIMIZER, POLICY, STEPS
 
 KEEP_THE_LEARNING_RATE = "Keep the learning rate: nothing suggests that another would do better."
 
-_LEAST_SAMPLES = 3
+_MIN_SAMPLES = 3
 _HARD_CLIP = 0.1
 _EARLY_RISE = 1.2
 
@@ -53,7 +53,7 @@ def _on_clipping(history: History, findings: Mapping[str, Finding]) -> str:
         return ""
     if "gradient-spike" in findings and history.number("max_grad_norm") == 0:
         return f"Clipping is off: max_grad_norm={_rounded(3 * usual)} would have caught the spike."
-    if len(factors) >= _LEAST_SAMPLES and factors.max() < _HARD_CLIP:
+    if len(factors) >= _MIN_SAMPLES and factors.max() < _HARD_CLIP:
         return (
             f"Every sampled step is clipped, to about {np.median(factors):.1%} of its norm, so "
             "large and small gradients have the same effect. To clip only outliers, set "

@@ -9,7 +9,7 @@ import numpy as np
 from trl_lens.diagnosis.history import History
 from trl_lens.runs.name_lists import first_few
 
-_MOST_QUOTED, _MOST_NAMED = 200, 8
+_MAX_QUOTED, _MAX_NAMED = 200, 8
 _STANDS_OUT = 3
 
 
@@ -27,7 +27,7 @@ def which_batch(incident: Mapping[str, Any]) -> str:
         said += f" Most of its gradient came from dataset rows: {in_dataset.replace(' ', ', ')}."
     elif rows:
         said += f" Its worst rows: {rows.replace(' ', ', ')}."
-    return said + (f" Text: {text[:_MOST_QUOTED]!r}" if text else "")
+    return said + (f" Text: {text[:_MAX_QUOTED]!r}" if text else "")
 
 
 def which_rows(history: History, step: int) -> str:
@@ -44,4 +44,4 @@ def which_rows(history: History, step: int) -> str:
         what, named = "Unusual dataset rows in this step", odd
     else:
         what, named = "Dataset rows in this step, none of them unusual", order
-    return f" {what}: {first_few([seen_rows.name_of(index) for index in own[named]], _MOST_NAMED)}."
+    return f" {what}: {first_few([seen_rows.name_of(index) for index in own[named]], _MAX_NAMED)}."

@@ -7,7 +7,7 @@ import numpy as np
 
 from trl_lens.schema.frames import Floats
 
-MOST_BINS = 256
+MAX_BINS = 256
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,14 @@ class Curve:
     """When the bins run out, neighbours are joined in pairs."""
 
     def __init__(self) -> None:
-        self._sums = np.zeros((MOST_BINS, 3))
+        self._sums = np.zeros((MAX_BINS, 3))
         self._records = 0
         self._records_in_a_bin = 1
 
     def add(self, step: int, summed_lr: float, value: float) -> None:
         if not math.isfinite(value):
             return
-        if self._records == MOST_BINS * self._records_in_a_bin:
+        if self._records == MAX_BINS * self._records_in_a_bin:
             joined = self._sums[0::2] + self._sums[1::2]
             self._sums = np.concatenate([joined, np.zeros_like(joined)])
             self._records_in_a_bin *= 2

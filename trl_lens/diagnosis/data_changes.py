@@ -8,8 +8,8 @@ from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.recent_rows import NOVELTY
 from trl_lens.schema.tables import STEPS
 
-_STEPS_BEFORE, _LEAST_STEPS_BEFORE, _LEAST_ROWS_BEFORE = 16, 6, 16
-_MOST_STEPS_AFTER, _RARE_ROWS = 16, 3
+_STEPS_BEFORE, _MIN_STEPS_BEFORE, _MIN_ROWS_BEFORE = 16, 6, 16
+_MAX_STEPS_AFTER, _RARE_ROWS = 16, 3
 # In nats: the new rows' tokens are 1.5 times rarer, and the loss moves by a share and an amount.
 _RARER = 0.4
 _LOSS_SHARE, _LOSS_NATS = 0.15, 0.2
@@ -28,7 +28,7 @@ def recent_change(history: History) -> DataChange | None:
     """The step at which the tokens became rarer and the loss moved to a new level, if any."""
     if not history.has(NOVELTY):
         return None
-    novelty = history.recent(NOVELTY, _STEPS_BEFORE + _MOST_STEPS_AFTER)
+    novelty = history.recent(NOVELTY, _STEPS_BEFORE + _MAX_STEPS_AFTER)
     rarity, rows, in_order = (novelty.column(name)[:, 0] for name in NOVELTY.columns)
     if not in_order.all():
         return None
@@ -36,7 +36,7 @@ def recent_change(history: History) -> DataChange | None:
     if len(losses) != len(rarity):
         return None
     jumps = np.flatnonzero(np.diff(rarity) > _RARER / 2) + 1
-    for at in jumps[jumps >= max(_LEAST_STEPS_BEFORE, len(rarity) - _MOST_STEPS_AFTER)]:
+    for at in jumps[jumps >= max(_MIN_STEPS_BEFORE, len(rarity) - _MAX_STEPS_AFTER)]:
         before = slice(max(at - _STEPS_BEFORE, 0), at)
         usual, loss = (float(np.median(each[before][-8:])) for each in (rarity, losses))
         rarer = max(_RARER, _DEVIATIONS * _noise(rarity[before]))
@@ -45,7 +45,7 @@ def recent_change(history: History) -> DataChange | None:
         # The new data soon stops being rare, so only its first rows have to be.
         first = rarity[at:][np.cumsum(rows[at:]) - rows[at:] < _RARE_ROWS]
         if (
-            rows[before].sum() >= _LEAST_ROWS_BEFORE
+            rows[before].sum() >= _MIN_ROWS_BEFORE
             and first[0] > usual + rarer
             and (first > usual + rarer / 2).all()
             and moves[0] > jump

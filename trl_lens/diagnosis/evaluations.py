@@ -32,5 +32,5 @@ class Evaluations:
     @property
     def has_risen(self) -> bool:
         best = self.best.loss
-        least_rise = max(_RISE * abs(best), _SHARE_OF_GAIN * (self.first.loss - best))
-        return min(evaluation.loss for evaluation in self.last) - best > least_rise
+        min_rise = max(_RISE * abs(best), _SHARE_OF_GAIN * (self.first.loss - best))
+        return min(evaluation.loss for evaluation in self.last) - best > min_rise

@@ -7,7 +7,7 @@ import numpy as np
 from trl_lens.diagnosis.curve import Points
 from trl_lens.diagnosis.finding import NotCheckedError
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.learning_curve import LEAST_POINTS, LearningCurve
+from trl_lens.diagnosis.learning_curve import MIN_POINTS, LearningCurve
 from trl_lens.schema.frames import Floats
 from trl_lens.schema.tables import SCHEDULE, STEPS
 
@@ -22,7 +22,7 @@ _POWERS = np.linspace(-1.5, 0.8, 10)
 # noise in the weights, which lowers the loss by this share beyond the fitted curve.
 _GAIN_FROM_DECAY = 0.02
 # A floor shows only once it is near, so a change is damped toward this share of the level.
-_MOST_CHANGE = 0.6
+_MAX_CHANGE = 0.6
 # The parts of the interval's half-width, for 80% of those runs to be covered.
 _PER_CHANGE, _PER_SPREAD, _PER_NOISE, _PER_LEVEL = 0.45, 1.0, 4.0, 0.03
 
@@ -40,8 +40,8 @@ def estimate_of(history: History, curve: LearningCurve) -> Estimate:
         raise NotCheckedError("The run's last step is not known.")
     if history.step >= final_step:
         raise NotCheckedError("The run has reached its last step.")
-    if len(curve.points) < LEAST_POINTS:
-        raise NotCheckedError(f"It needs {LEAST_POINTS} records of the {curve.metric}.")
+    if len(curve.points) < MIN_POINTS:
+        raise NotCheckedError(f"It needs {MIN_POINTS} records of the {curve.metric}.")
     rates = _rates_ahead(history, final_step)
     final_summed_lr = history.summed_lr + rates.mean() * (final_step - history.step)
     if not 0 < final_summed_lr <= _FURTHEST * history.summed_lr:
@@ -80,7 +80,7 @@ def extrapolate(points: Points, final_summed_lr: float, lr_decay: float) -> Esti
         _PER_NOISE * noise,
         _PER_LEVEL * level,
     )
-    most = _MOST_CHANGE * level + 1e-30
+    most = _MAX_CHANGE * level + 1e-30
     end = now + most * np.tanh((end - now) / most) - _GAIN_FROM_DECAY * lr_decay * level
     figures = end + np.linalg.norm(parts) * np.array([0, -1, 1])
     return Estimate(*(np.exp(figures) if is_positive else figures).tolist())

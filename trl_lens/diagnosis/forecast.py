@@ -12,7 +12,7 @@ from trl_lens.diagnosis.extrapolation import estimate_of
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.learning_curve import (
-    LEAST_POINTS,
+    MIN_POINTS,
     LearningCurve,
     learning_curve_of,
     line_through,
@@ -113,7 +113,7 @@ def _has_converged(history: History, findings: Mapping[str, Finding], curve: Lea
     shapes = [probe["shape"] for probe in history.rows(CURVATURE)]
     faults = {rule for rule, finding in findings.items() if finding.severity != Severity.INFO}
     return (
-        len(curve.points) >= LEAST_POINTS
+        len(curve.points) >= MIN_POINTS
         and not {"slope", "saddle"}.intersection(shapes[-1:])
         and faults.issubset(_HARMLESS)
         and "lr-too-high" not in findings

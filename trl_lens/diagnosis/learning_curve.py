@@ -10,9 +10,9 @@ from trl_lens.diagnosis.history import History
 from trl_lens.schema.frames import Floats
 from trl_lens.schema.tables import MACHINE, POLICY, STEPS
 
-LEAST_POINTS = 20
+MIN_POINTS = 20
 # A record of a plain log often stands for many steps, or for an epoch.
-_LEAST_PLAIN_POINTS = 5
+_MIN_PLAIN_POINTS = 5
 _FIRST_STEPS = 10
 # A change counts if it is this many standard errors, and this share of the level.
 _SIGNIFICANT = 2.5
@@ -81,8 +81,8 @@ class LearningCurve:
     def flat_since(self) -> int | None:
         """The first step of the longest flat part that covers the run's second half."""
         count = len(self.points)
-        if count < LEAST_POINTS:
-            raise NotCheckedError(f"It needs {LEAST_POINTS} records of the {self.metric}.")
+        if count < MIN_POINTS:
+            raise NotCheckedError(f"It needs {MIN_POINTS} records of the {self.metric}.")
         flat = None
         for first in np.linspace(count // 2, 0, 11).astype(int):
             if not line_through(self.points.values[first:]).is_flat:
@@ -99,7 +99,7 @@ def metric_of(history: History) -> str:
 def learning_curve_of(history: History) -> LearningCurve:
     metric = metric_of(history)
     points = history.curves[metric].points()
-    if len(points) < (least := LEAST_POINTS if history.has(MACHINE) else _LEAST_PLAIN_POINTS):
+    if len(points) < (least := MIN_POINTS if history.has(MACHINE) else _MIN_PLAIN_POINTS):
         raise NotCheckedError(f"It needs {least} records of the {metric}.")
     sign, table = (-1, POLICY) if metric == "reward" else (1, STEPS)
     steps, first = history.series(table, metric, opening=True)

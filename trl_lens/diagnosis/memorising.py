@@ -7,8 +7,8 @@ import numpy as np
 from trl_lens.diagnosis.history import History
 from trl_lens.schema.tables import PREFERENCES
 
-_LEAST_POINTS, _SHARE_OF_EPOCH = 3, 0.3
-_LEAST_DROP, _SIGNIFICANT = 0.15, 3
+_MIN_POINTS, _SHARE_OF_EPOCH = 3, 0.3
+_MIN_DROP, _SIGNIFICANT = 0.15, 3
 
 
 class Drop(NamedTuple):
@@ -29,22 +29,22 @@ def drop_at_an_epoch(history: History) -> Drop | None:
         return None
     points, epoch = history.curves["loss"].points(), history.steps_per_epoch
     if (
-        len(points) < 2 * _LEAST_POINTS
-        or (per_epoch := len(points) * epoch / history.step) < _LEAST_POINTS
+        len(points) < 2 * _MIN_POINTS
+        or (per_epoch := len(points) * epoch / history.step) < _MIN_POINTS
     ):
         return None
-    width = max(int(_SHARE_OF_EPOCH * per_epoch), _LEAST_POINTS)
+    width = max(int(_SHARE_OF_EPOCH * per_epoch), _MIN_POINTS)
     for boundary in np.arange(epoch, history.step, epoch):
         at = int(np.searchsorted(points.steps, boundary + 0.5))
         earlier, before = (
             points.values[max(at - 2 * width, 0) : at - width],
             points.values[at - width : at],
         )
-        if min(len(before), len(after := points.values[at : at + width])) < _LEAST_POINTS:
+        if min(len(before), len(after := points.values[at : at + width])) < _MIN_POINTS:
             continue
         trend = max(earlier.mean() - before.mean(), 0) if len(earlier) else 0
         drop = before.mean() - after.mean() - trend
         error = np.sqrt(before.var(ddof=1) / len(before) + after.var(ddof=1) / len(after))
-        if drop > max(_LEAST_DROP * before.mean(), _SIGNIFICANT * error):
+        if drop > max(_MIN_DROP * before.mean(), _SIGNIFICANT * error):
             return Drop(round(boundary) + 1, float(before.mean()), float(after.mean()))
     return None

@@ -15,7 +15,7 @@ NOVELTY = Table("novelty of the data", rarity=Kind.NUMBER, rows=Kind.COUNT, in_o
 
 KEPT_ROWS = 4096
 # Several rules read these rows every few steps, which is slow if each step has a frame of its own.
-_MOST_FRAMES = 32
+_MAX_FRAMES = 32
 
 
 class RecentRows:
@@ -27,7 +27,7 @@ class RecentRows:
     def add(self, frame: Frame) -> Frame:
         """Takes one step's `rows`, and returns its `NOVELTY`."""
         self._frames.append(frame)
-        if len(self._frames) > _MOST_FRAMES:
+        if len(self._frames) > _MAX_FRAMES:
             self._join()
         rarity = frame.values.get("rarity", np.zeros((1, frame.rows)))[0]
         if "label" in frame.values:

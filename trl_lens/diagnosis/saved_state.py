@@ -1,4 +1,4 @@
-"""Keeps the rules' state on a long run, so that the next diagnosis goes on from there.
+"""Keeps the rules' state on a long run, so that the next diagnosis continues from there.
 
 It is a pickle, so it lies in the user's own cache and never in a log directory.
 """
@@ -16,13 +16,13 @@ from trl_lens.diagnosis.rule_engine import RuleEngine
 from trl_lens.runs.codec import Launch
 from trl_lens.runs.files import cached, keep
 
-LEAST_STEPS = 5000
+MIN_STEPS = 5000
 """A shorter run is judged anew within seconds."""
 
 
 def save(engine: RuleEngine, launches: Sequence[Launch], step: int) -> None:
     """`engine` has seen all the records up to `step`, and none after it."""
-    if step >= LEAST_STEPS:
+    if step >= MIN_STEPS:
         keep(_path(launches), pickle.dumps((engine, step)))
 
 

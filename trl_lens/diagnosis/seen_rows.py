@@ -14,7 +14,7 @@ _FIRST_BLOCKS, _BLOCK = (16, 16, 32), 64
 # In nats. It keeps the logarithm of a loss near 0 from scattering.
 _LOSS_OFFSET = 0.05
 # Data can be so uniform that a harmless difference is many times its spread.
-_LEAST_SPREAD = {"loss": 0.05, "rarity": 0.05, "repetition": 0.05}
+_MIN_SPREAD = {"loss": 0.05, "rarity": 0.05, "repetition": 0.05}
 
 
 class SeenRows:
@@ -53,7 +53,7 @@ class SeenRows:
         counts = np.maximum(self["tokens" if name == "loss" else "length"], 1)
         steadiness = np.sqrt(np.minimum(counts / _running_median(counts), 1))
         offsets = (values - self._neighbours(values)) * np.nan_to_num(steadiness, nan=1)
-        spread = np.fmax(1.4826 * _running_median(np.abs(offsets), 4), _LEAST_SPREAD[name])
+        spread = np.fmax(1.4826 * _running_median(np.abs(offsets), 4), _MIN_SPREAD[name])
         return np.asarray(np.nan_to_num(offsets / spread, posinf=0, neginf=0))
 
     def name_of(self, index: int) -> str:

@@ -22,11 +22,11 @@ from trl_lens.training.documents import Documents
 from trl_lens.training.model_calls import MEDIA, ModelCall
 from trl_lens.training.step import Step
 
-# With small batches it goes on until it has seen this many examples, or steps.
+# With small batches it continues until it has seen this many examples, or steps.
 _ENOUGH = 32
 _FEW = 8
 # Some image classifiers drop 80% before their last layer.
-_MOST_DROPOUT = 0.85
+_MAX_DROPOUT = 0.85
 
 
 class Audit(Measurement):
@@ -74,7 +74,7 @@ class Audit(Measurement):
     def _dropout(self) -> Fact:
         modules = self.weights.anatomy.modules.items()
         rates = {name: module.p for name, module in modules if isinstance(module, nn.Dropout)}
-        high = [f"{name} has p={rate:g}" for name, rate in rates.items() if rate >= _MOST_DROPOUT]
+        high = [f"{name} has p={rate:g}" for name, rate in rates.items() if rate >= _MAX_DROPOUT]
         return Fact(Check.DROPS_NEARLY_ALL, len(high), len(rates), "".join(high[:1]))
 
     def _count(

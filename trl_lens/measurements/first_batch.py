@@ -17,9 +17,9 @@ from trl_lens.schema.tables import BATCH
 from trl_lens.training.documents import Documents
 from trl_lens.training.step import Step
 
-_MOST_DOCUMENTS = 8
+_MAX_DOCUMENTS = 8
 # Of a longer document's spans, those at its two ends are kept.
-_MOST_SPANS = 600
+_MAX_SPANS = 600
 
 
 class FirstBatch(Measurement):
@@ -79,15 +79,15 @@ class FirstBatch(Measurement):
             {"role": role, "special": is_special, "text": text, "tokens": len(list(members))}
             for (role, is_special, text, *_), members in alike
         ]
-        if left_out := spans[_MOST_SPANS // 2 : -_MOST_SPANS // 2]:
+        if left_out := spans[_MAX_SPANS // 2 : -_MAX_SPANS // 2]:
             count = sum(span["tokens"] for span in left_out)
             gap = {"role": "not shown", "special": False, "text": "", "tokens": count}
-            spans[_MOST_SPANS // 2 : -_MOST_SPANS // 2] = [gap]
+            spans[_MAX_SPANS // 2 : -_MAX_SPANS // 2] = [gap]
         return spans
 
 
 def _shown(count: int, *, paired: bool) -> list[int]:
     if not paired or count % 2:
-        return list(range(min(count, _MOST_DOCUMENTS)))
-    pairs = range(min(count, _MOST_DOCUMENTS) // 2)
+        return list(range(min(count, _MAX_DOCUMENTS)))
+    pairs = range(min(count, _MAX_DOCUMENTS) // 2)
     return [pair + side for pair in pairs for side in (0, count // 2)]

@@ -60,7 +60,7 @@ class Heads(BlockMeasurement):
                 self._written_out.add(one, *call.inputs, shared=(real,))
             else:
                 logits = (
-                    batch * heads * min(queries, attention.MOST_QUERIES) * call.inputs[1].shape[2]
+                    batch * heads * min(queries, attention.MAX_QUERIES) * call.inputs[1].shape[2]
                 )
                 shared = real, call.mask, call.is_causal, call.scale, call.adjust
                 self._fused.add(one, *call.inputs, shared=shared, elements=logits)

@@ -21,7 +21,7 @@ from trl_lens.training.step import Step
 # What each rank sends of a completion, before its rewards.
 _SENT = ("row", "prompt", "prompt_length", "advantage", "tokens", "truncated", "text", "repetition")
 _KINDS = ("worst", "typical", "best")
-_MOST_CHARACTERS = 2000
+_MAX_CHARACTERS = 2000
 
 
 class Rewards(Measurement):
@@ -66,8 +66,8 @@ class Rewards(Measurement):
         del columns["prompt"], columns["text"]
         texts = list(chain.from_iterable(rollout.texts for rollout in step.batch.rollouts))
         if self.context.setup.settings.keep_text and len(texts) == len(order):
-            columns["prompt"] = [_plain(texts[index][0])[-_MOST_CHARACTERS:] for index in kept]
-            columns["text"] = [_plain(texts[index][1])[:_MOST_CHARACTERS] for index in kept]
+            columns["prompt"] = [_plain(texts[index][0])[-_MAX_CHARACTERS:] for index in kept]
+            columns["text"] = [_plain(texts[index][1])[:_MAX_CHARACTERS] for index in kept]
         return COMPLETIONS.at(step.number, kind=_KINDS, **dict(sorted(columns.items())))
 
 

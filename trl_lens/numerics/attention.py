@@ -10,7 +10,7 @@ from trl_lens.numerics.tensors import wide
 
 # Attention is recomputed in the open, so its cost is bounded: by the queries that are looked at in
 # a sequence, and by the logits that are held at once.
-MOST_QUERIES = 128
+MAX_QUERIES = 128
 _LOGITS_AT_ONCE = 1 << 24
 # A weight of e^-80 adds nothing, and is still a normal number, which a CPU is quick with.
 _NEGLIGIBLE_LOGIT = -80.0
@@ -58,7 +58,7 @@ def _bias(mask: Tensor) -> Tensor:
 
 
 def _stride(queries: int) -> int:
-    return math.ceil(queries / MOST_QUERIES)
+    return math.ceil(queries / MAX_QUERIES)
 
 
 def _queries(shape: tuple[int, ...]) -> list[slice]:

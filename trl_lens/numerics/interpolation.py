@@ -21,7 +21,7 @@ _LENGTHS = (0.35, 0.7, 1.4, 2.8)
 _NOISES = (1e-11, 1e-5)
 # Roughness is judged this far around a point, and is never below this share of its mean.
 _NEIGHBOURHOOD = 0.12
-_LEAST_ROUGHNESS = 0.03
+_MIN_ROUGHNESS = 0.03
 
 Points = NDArray[np.intp]
 
@@ -65,12 +65,12 @@ class Interpolation:
         """How far each of the given values is from what the others predict for it."""
         self._surprises = weights**2 / inverse.diagonal()
 
-    def least_known(self, taken: Sequence[int], count: int) -> list[int]:
+    def most_uncertain(self, taken: Sequence[int], count: int) -> list[int]:
         """The next points to measure: far from those `taken`, and where the function is rough."""
         distances = np.square(_UNIT[:, None] - _UNIT[self._points]).sum(axis=-1)
         nearness = np.exp(-distances / (2 * _NEIGHBOURHOOD**2))
         roughness = nearness @ self._surprises / nearness.sum(axis=1)
-        roughness += max(_LEAST_ROUGHNESS * self._surprises.mean(), 1e-200)
+        roughness += max(_MIN_ROUGHNESS * self._surprises.mean(), 1e-200)
         points = list(taken)
         for _ in range(count):
             doubt = self._variance(np.array(points)) * roughness

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-LEAST_BASIS = 4
+MIN_BASIS = 4
 """The two ends, and room for two new vectors between restarts."""
 
 _PIECE = 1 << 18
@@ -40,7 +40,7 @@ def lanczos(
     product: Callable[[Tensor], Tensor],
     space: Space,
     basis: Tensor,
-    most_products: int,
+    max_products: int,
     is_enough: Callable[[float, float, float, float], bool],
 ) -> Spectrum:
     """Lanczos with full reorthogonalisation, restarted from both ends when `basis` is full.
@@ -53,7 +53,7 @@ def lanczos(
     basis[0] /= length_of(space.randomise(basis[0], 0), space)
     used, asymmetry = 1, 0.0
     expected = torch.zeros(0, dtype=torch.float64)
-    for count in range(1, most_products + 1):
+    for count in range(1, max_products + 1):
         image = product(basis[used - 1])
         overlaps = orthogonalise(image, basis[:used], space)
         left = length_of(image, space)
@@ -64,8 +64,8 @@ def lanczos(
         ends = vectors[:, [-1, 0]]
         top, bottom = float(values[-1]), float(values[0])
         residuals = (left * ends[-1].abs()).tolist()
-        settled = used >= LEAST_BASIS and is_enough(top, bottom, *residuals)
-        if settled or used == space.size or count == most_products:
+        settled = used >= MIN_BASIS and is_enough(top, bottom, *residuals)
+        if settled or used == space.size or count == max_products:
             break
         expected = torch.zeros(used, dtype=torch.float64)
         expected[-1] = left

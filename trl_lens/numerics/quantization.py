@@ -12,8 +12,8 @@ RowRange = slice | EllipsisType
 
 _ELEMENTS_AT_ONCE = 1 << 20
 # A shorter last axis, such as a convolution's, would need nearly as many scales as codes.
-_LEAST_ELEMENTS_A_SCALE = 64
-OVERHEAD = 1 + 4 / _LEAST_ELEMENTS_A_SCALE
+_MIN_ELEMENTS_PER_SCALE = 64
+OVERHEAD = 1 + 4 / _MIN_ELEMENTS_PER_SCALE
 """What the scales multiply the size by, at most, for all but the narrowest tensors."""
 
 
@@ -68,5 +68,5 @@ def row_ranges(tensor: Tensor, elements: int = 0) -> Sequence[RowRange]:
 
 
 def _axes_of_a_scale(tensor: Tensor) -> list[int]:
-    first = tensor.ndim - 1 if tensor.shape[-1] >= _LEAST_ELEMENTS_A_SCALE else 1
+    first = tensor.ndim - 1 if tensor.shape[-1] >= _MIN_ELEMENTS_PER_SCALE else 1
     return list(range(first, tensor.ndim))

@@ -10,8 +10,8 @@ from trl_lens.schema.frames import Floats
 
 _MARGIN = 0.2
 # A straight path still gets a plane with some width.
-_LEAST_WIDTH = 0.3
-_MOST_TRIES = 3
+_MIN_WIDTH = 0.3
+_MAX_TRIES = 3
 _LARGEST_CORRECTION = 10.0
 
 
@@ -19,7 +19,7 @@ def around_path(coordinates: Floats) -> tuple[Floats, Floats]:
     """Axes that hold the path and a margin, and have a point at exactly 0."""
     low, high = coordinates.min(axis=0), coordinates.max(axis=0)
     extent = high - low
-    margin = _MARGIN * extent + np.maximum(_LEAST_WIDTH * extent.max() - extent, 0) / 2
+    margin = _MARGIN * extent + np.maximum(_MIN_WIDTH * extent.max() - extent, 0) / 2
     low, high = low - margin, high + margin
     # One spacing is spare, so that the axis can shift until 0 is on it.
     spacing = (high - low) / (SIDE - 2)
@@ -33,7 +33,7 @@ def symmetric(reach: float) -> Floats:
 
 def reach_for(change_at: Callable[[float], float], wanted: float, guess: float) -> float:
     """A distance at which the loss has changed by about `wanted`, from at most three tries."""
-    for _ in range(_MOST_TRIES):
+    for _ in range(_MAX_TRIES):
         change = abs(change_at(guess))
         if wanted / 2 <= change <= wanted * 2:
             break

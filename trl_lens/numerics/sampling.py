@@ -12,7 +12,7 @@ from trl_lens.numerics.interpolation import PLACES, SIDE, Interpolation
 from trl_lens.schema.frames import Floats
 
 _FIRST_POINTS = [*product((0, 12, 24), repeat=2), *product((5, 19), repeat=2)]
-_POINTS_A_ROUND = 4
+_POINTS_PER_ROUND = 4
 _CHECKS = 8
 # The worst of a few points is not the worst of 625. With these factors, the stated error was seldom
 # below the true one on dense grids of small models.
@@ -68,7 +68,7 @@ def sample_grid(
         left = most - int(measured.sum())
         if settled or left <= 0:
             break
-        chosen = fit.least_known(np.flatnonzero(measured).tolist(), min(_POINTS_A_ROUND, left))
+        chosen = fit.most_uncertain(np.flatnonzero(measured).tolist(), min(_POINTS_PER_ROUND, left))
     nearest = values[measured][KDTree(PLACES[measured]).query(PLACES)[1]]
     filled = np.where(measured | ~np.isfinite(nearest), nearest, guess)
     return Grid(x, y, filled, measured, float(error))

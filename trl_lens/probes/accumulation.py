@@ -10,7 +10,7 @@ from trl_lens.schema.tables import ACCUMULATION
 from trl_lens.training.step import NotMeasuredError, Step
 
 # Each costs a forward pass, and a wrong scale is a factor of 2 or more, so a few are enough.
-_MOST_REPLAYED = 4
+_MAX_REPLAYED = 4
 
 
 class Accumulation(Probe):
@@ -30,7 +30,7 @@ class Accumulation(Probe):
                 "A policy's loss is about 0 at any scale, so its scaling cannot be checked."
             )
         losses = []
-        for batch in batches[:_MOST_REPLAYED]:
+        for batch in batches[:_MAX_REPLAYED]:
             with replaying(self.weights, batch.alone, "accumulation") as replay:
                 losses.append(replay.loss())
         yield ACCUMULATION.at(

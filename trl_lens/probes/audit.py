@@ -22,7 +22,7 @@ from trl_lens.schema.frames import Frame
 from trl_lens.training.model_calls import CallWatch, ModelCall
 from trl_lens.training.step import NotMeasuredError, Opener, Step
 
-_MOST_PERTURBATIONS = 7
+_MAX_PERTURBATIONS = 7
 # Shares of a hidden state's length. Routing to experts, and quantised layers, compute one token
 # slightly differently when another changes.
 _LEAK, _LEAK_IN_16_BITS = 1e-3, 0.03
@@ -30,20 +30,20 @@ _STILL = 1e-6
 
 
 class PerturbationAudit(Probe):
-    name = "audit.questions"
+    name = "audit.perturbations"
     runs_before_update = True
 
     def request(self, step: Step) -> Request | None:
         is_first = step.number == self.context.setup.steps_done + 1
-        can_ask = step.calls and self.weights.anatomy.pretrained and self.weights.anatomy.blocks
-        return Request(Job.EARLY) if is_first and can_ask else None
+        can_run = step.calls and self.weights.anatomy.pretrained and self.weights.anatomy.blocks
+        return Request(Job.EARLY) if is_first and can_run else None
 
     def run(self, step: Step, job: Job) -> Iterator[Frame]:
         batch = BatchShare(self.weights.ranks)
         batch.share = SMALLEST_SHARE
-        return batch.trying(step.batch.replay, partial(self._ask, step))
+        return batch.trying(step.batch.replay, partial(self._measure, step))
 
-    def _ask(self, step: Step, source: Opener) -> Iterator[Frame]:
+    def _measure(self, step: Step, source: Opener) -> Iterator[Frame]:
         call, data, model = step.calls[0], self.context.setup.data, self.weights.anatomy.pretrained
         has_classes = "targets" in call.tensors and call.tensors["targets"].ndim == 1
         classifies = has_classes or "SequenceClassification" in type(model).__name__
@@ -54,10 +54,10 @@ class PerturbationAudit(Probe):
                 facts += self._in_the_loss(replay, data.is_causal and not call.model_got_labels)
             perturbations = InputPerturbations(call, data, classifies=classifies)
             own = {(q.check, q.about): q for q in perturbations.applicable() if self._applies(q)}
-            everyone = self.weights.ranks.gather(list(own), "the audit's questions")
-            asked = [own[key] for key in own if all(key in each for each in everyone)]
-            if asked := asked[:_MOST_PERTURBATIONS]:
-                facts += self._answers(replay, call, perturbations.inputs, asked)
+            everyone = self.weights.ranks.gather(list(own), "the audit's perturbations")
+            chosen = [own[key] for key in own if all(key in each for each in everyone)]
+            if chosen := chosen[:_MAX_PERTURBATIONS]:
+                facts += self._effects(replay, call, perturbations.inputs, chosen)
         if facts:
             yield audit_frame(step.number, facts)
 
@@ -67,17 +67,17 @@ class PerturbationAudit(Probe):
         if perturbation.check is Check.SEES_LATER_TOKENS:
             is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
             return getattr(config, "is_causal", True) is not False and not is_bidirectional
-        # A gate that starts at zero lets an input in only as training goes on.
+        # A gate that starts at zero lets an input in only as training continues.
         gates = (p for name, p in model.named_parameters() if "gate" in name and p.numel() == 1)
         has_trained_gate = any(gate.requires_grad for gate in gates)
         return perturbation.check is not Check.IGNORES_INPUT or not has_trained_gate
 
-    def _answers(
-        self, replay: ReplayContext, call: ModelCall, inputs: Keywords, asked: list[Perturbation]
+    def _effects(
+        self, replay: ReplayContext, call: ModelCall, inputs: Keywords, chosen: list[Perturbation]
     ) -> Iterator[Fact]:
         before = self._outputs(replay, call.module, inputs)
         follows_text = True
-        for perturbation in asked:
+        for perturbation in chosen:
             after = self._outputs(replay, call.module, inputs | perturbation.changed)
             index = perturbation.about in (CONTROL, TEXT_END)
             if (moves := _movement(before[index], after[index], perturbation)) is None:

@@ -7,7 +7,7 @@ from trl_lens.training.host_memory import free_host_bytes
 from trl_lens.training.weights import Weights
 
 # Unless the user sets a budget, it is the larger of these. The second is 2.5 times bf16 weights.
-_DEFAULT_GIB, _DEFAULT_BYTES_A_WEIGHT = 4, 5
+_DEFAULT_GIB, _DEFAULT_BYTES_PER_WEIGHT = 4, 5
 # Training on the host has yet to allocate its gradients and two moments.
 _COPIES_FOR_TRAINING = 3
 
@@ -21,10 +21,10 @@ class CopyBudget:
 
     def __init__(self, budget_gib: float | None, weights: Weights) -> None:
         self._ranks, itemsize = weights.ranks, weights.dtype.itemsize
-        own_gib = weights.local_size * itemsize * weights.layout.neighbours / 2**30
+        own_gib = weights.local_size * itemsize * weights.layout.local_world_size / 2**30
         self._copy_gib = max(self._ranks.gather(own_gib, "the size of a copy"))
         if budget_gib is None:
-            budget_gib = max(_DEFAULT_GIB, self._copy_gib * _DEFAULT_BYTES_A_WEIGHT / itemsize)
+            budget_gib = max(_DEFAULT_GIB, self._copy_gib * _DEFAULT_BYTES_PER_WEIGHT / itemsize)
         self._budget_gib = budget_gib
         is_on_host = all(parameter.is_cpu for parameter in weights.parameters)
         self._free_gib = self._measure(is_on_host * _COPIES_FOR_TRAINING * self._copy_gib)

@@ -24,7 +24,7 @@ _EARLY_PROBES = 4
 
 _MULTIPLES = (-1, -0.5, 0, 0.5, 1, 2, 4, 8, 16, 32)
 _GROUP_MULTIPLES = (-0.5, 0, 0.5, 2, 8)
-_MOST_GROUPS_OF_BLOCKS = 3
+_MAX_GROUPS_OF_BLOCKS = 3
 
 
 class LearningRateProbe(Probe):
@@ -128,7 +128,7 @@ def _groups(weights: Weights) -> dict[str, set[int]]:
         if block.name in groups[WHOLE_MODEL]:
             towers.setdefault(block.tower, []).append(block.name)
     for blocks in towers.values():
-        parts = min(len(blocks), max(1, _MOST_GROUPS_OF_BLOCKS // len(towers)))
+        parts = min(len(blocks), max(1, _MAX_GROUPS_OF_BLOCKS // len(towers)))
         for part in np.array_split(blocks, parts):
             groups[" to ".join(dict.fromkeys([part[0], part[-1]]))] = set(part)
     groups["outside the blocks"] = {""}

@@ -28,7 +28,7 @@ _SCALE_STEP = 16
 # Some kernels add up in another order each time.
 _SAME_LOSS = 1e-3
 # Of a pass's time in 32 bits, and of the change in the loss that is to be shown.
-_WORTH_IT, _MOST_ROUNDING = 2 / 3, 0.02
+_WORTH_IT, _MAX_ROUNDING = 2 / 3, 0.02
 _ORDINARY_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -108,7 +108,7 @@ class ReplayContext:
             is_quicker = self.pass_seconds() < _WORTH_IT * seconds
             if all(self._ranks.gather(is_quicker, "the precision")) and change:
                 error = max(error, abs(self._loss((), by_block=False) - exact)) / change
-                if error <= _MOST_ROUNDING:
+                if error <= _MAX_ROUNDING:
                     yield error
                     return
         finally:
@@ -200,7 +200,7 @@ class ReplayContext:
         """Over replicas. Nothing is allocated between the ranks' meeting and the collectives."""
         for index, real in enumerate(self.centre):
             gradient[index] = gradient[index].to(real.device).contiguous() / self._ranks.size
-        self._ranks.meet("a gradient")
+        self._ranks.barrier("a gradient")
         for piece in gradient:
             torch.distributed.all_reduce(piece)
 
@@ -237,7 +237,7 @@ def replaying(
         raise NotMeasuredError(source)
     if not weights.size:
         raise NotMeasuredError("The model has no trainable parameter.")
-    weights.ranks.meet("a replay")
+    weights.ranks.barrier("a replay")
     with (
         outside_training(weights.anatomy.model, in_eval_mode=True) as randomness,
         all_32_bits(),

@@ -29,7 +29,7 @@ class BatchShare:
         if isinstance(source, str):
             raise NotMeasuredError(source)
         ranks, has_tried_all = self._ranks, False
-        ranks.meet("a probe")
+        ranks.barrier("a probe")
         while True:
             try:
                 with ranks.together("a try"):
@@ -48,7 +48,7 @@ class BatchShare:
                     self.share, has_tried_all = 1.0, True
                 else:
                     if isinstance(error, RankError):
-                        ranks.meet("the rank that failed")  # It has yet to say that it gives up.
+                        ranks.barrier("the rank that failed")  # It has yet to say that it gives up.
                     raise
 
 

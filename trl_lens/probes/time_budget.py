@@ -30,7 +30,7 @@ class Job(Enum):
 
 # For work that runs when the budget allows: its share of the spare time, so that a cheap job cannot
 # starve an expensive one, and a high first guess at its cost in forward passes.
-_PACES = {
+_SHARES_AND_COSTS = {
     Job.SURFACE: (0.55, 90),
     Job.CURVATURE: (0.2, 350),
     Job.OBJECTIVES: (0.1, 12),
@@ -95,7 +95,7 @@ class TimeBudget:
         self._pass_seconds |= dict.fromkeys(jobs, pass_seconds)
 
     def allows(self, job: Job) -> bool:
-        share, passes = _PACES[job]
+        share, passes = _SHARES_AND_COSTS[job]
         if not self._steps:
             return False
         spare = self._share * self.training_seconds - self._routine_seconds - self._spent[Job.FIXED]

@@ -15,9 +15,9 @@ from numpy.typing import ArrayLike, NDArray
 T = TypeVar("T")
 
 # Well below the ten minutes after which NCCL takes a waiting job down.
-_PATIENCE = timedelta(minutes=3)
+_TIMEOUT = timedelta(minutes=3)
 _LENGTH = struct.Struct("<Q")
-_LEAST_ROOM = 1024
+_MIN_BUFFER_BYTES = 1024
 _FAILED = "failed"
 
 
@@ -39,13 +39,13 @@ class Ranks:
         self.lost = ""
         """Why the ranks can no longer talk."""
         self._group = group
-        self._room = _LEAST_ROOM
+        self._buffer_bytes = _MIN_BUFFER_BYTES
 
     @classmethod
     def connect(cls) -> Self:
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return cls()
-        return cls(dist.new_group(backend="gloo", timeout=_PATIENCE))
+        return cls(dist.new_group(backend="gloo", timeout=_TIMEOUT))
 
     def close(self) -> None:
         """Close the group, which releases any rank that is waiting for this one."""
@@ -56,7 +56,7 @@ class Ranks:
                 dist.destroy_process_group(group)
 
     def gather(self, value: T, topic: str, *, recurring: bool = False) -> list[T]:
-        """Each rank's `value`. Room is kept for a `recurring` one, to need one collective."""
+        """Each rank's `value`. A `recurring` one enlarges the buffer, to need one collective."""
         if self.size == 1:
             return [value]
         topics, values = zip(*self._exchange((topic, value), recurring), strict=True)
@@ -71,7 +71,7 @@ class Ranks:
         """The sum over the ranks, with the same bits on each."""
         return np.asarray(np.sum(self.gather(np.asarray(values, np.float64), topic), axis=0))
 
-    def meet(self, topic: str) -> None:
+    def barrier(self, topic: str) -> None:
         """Raise unless every rank has come this far. Call it before training's own collectives."""
         self.gather(None, topic)
 
@@ -86,23 +86,23 @@ class Ranks:
             if self.size > 1 and not self.lost:
                 self._exchange((_FAILED, f"{type(error).__name__}: {error}"), recurring=False)
             raise
-        self.meet(f"the end of {topic}")
+        self.barrier(f"the end of {topic}")
 
     def _exchange(self, message: object, recurring: bool) -> list[Any]:
         if self.lost:
             raise self._lose(self.lost)
         data = pickle.dumps(message)
         data = _LENGTH.pack(len(data)) + data
-        buffers = self._all_gather(data, self._room)
+        buffers = self._all_gather(data, self._buffer_bytes)
         needed = _LENGTH.size + max(_LENGTH.unpack_from(buffer)[0] for buffer in buffers)
-        if needed > self._room:
+        if needed > self._buffer_bytes:
             buffers = self._all_gather(data, needed)
-            self._room = needed * 5 // 4 if recurring else self._room
+            self._buffer_bytes = needed * 5 // 4 if recurring else self._buffer_bytes
         return [pickle.loads(buffer[_LENGTH.size :]) for buffer in buffers]
 
-    def _all_gather(self, data: bytes, room: int) -> list[memoryview]:
-        sent = torch.frombuffer(bytearray(data[:room].ljust(room)), dtype=torch.uint8)
-        received = torch.empty(self.size, room, dtype=torch.uint8, device="cpu")
+    def _all_gather(self, data: bytes, size: int) -> list[memoryview]:
+        sent = torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
+        received = torch.empty(self.size, size, dtype=torch.uint8, device="cpu")
         try:
             dist.all_gather(list(received), sent, group=self._group)
         except (RuntimeError, ValueError) as error:

@@ -26,7 +26,7 @@ class RankLayout:
     """The number of ranks with data of their own, over which gradients are averaged."""
     splits_layers: bool = False
     """Whether there is tensor parallelism."""
-    neighbours: int = 1
+    local_world_size: int = 1
     """The ranks on this machine, this one included."""
 
     @property
@@ -61,5 +61,5 @@ def find_layout(model: nn.Module, ranks: Ranks, storage: Storage, *, readable: b
         names_collide=len(set(names)) < len(names),
         batches=max(identities.count(identity) // tensor_parallel_size(model), 1),
         splits_layers=tensor_parallel_size(model) > 1,
-        neighbours=hosts.count(socket.gethostname()),
+        local_world_size=hosts.count(socket.gethostname()),
     )

@@ -11,7 +11,7 @@ from trl_lens.schema.tables import NOT_MEASURED
 from trl_lens.sinks.sink import Sink, logger
 from trl_lens.sinks.tracker import TrackerSink
 
-_MOST_REASONS = 20
+_MAX_REASONS = 20
 
 
 def reason_for(error: Exception) -> str:
@@ -58,7 +58,7 @@ class SinkDispatcher:
         reason = without_credentials(reason)
         if self.is_main_rank and (cause or reason) not in self._warned:
             self._warned.add(cause or reason)
-            logger.warning("trl-lens: %s: %s Training goes on.", what, reason)
+            logger.warning("trl-lens: %s: %s Training continues.", what, reason)
         self.gap(what, reason)
 
     @contextmanager
@@ -92,7 +92,7 @@ class SinkDispatcher:
             return True
         (what,), (reason,) = frame.labels["what"], frame.labels["reason"]
         known = self._reasons[what]
-        if reason in known or len(known) >= _MOST_REASONS:
+        if reason in known or len(known) >= _MAX_REASONS:
             return False
         known.add(reason)
         return True

@@ -19,11 +19,11 @@ from trl_lens.schema.tables import STEPS
 from trl_lens.sinks import console
 
 # The forecast is renewed each time that the run has grown by this share, and by this many steps.
-_GROWTH, _LEAST_STEPS = 0.05, 10
+_GROWTH, _MIN_STEPS = 0.05, 10
 # The rules run several times faster while their code is in the CPU's caches, so short steps are
 # checked in batches. The first steps are not, since set-up faults show there.
 _SECONDS_BETWEEN_EXAMINATIONS = 2.0
-_MOST_WAITING_STEPS, _STEPS_EXAMINED_AT_ONCE = 50, 10
+_MAX_WAITING_STEPS, _STEPS_EXAMINED_AT_ONCE = 50, 10
 
 
 class LiveDiagnosis:
@@ -89,7 +89,7 @@ class LiveDiagnosis:
         self._incomplete = None if is_complete else self._dispatcher.step
         if (
             self._dispatcher.step <= self._first_step + _STEPS_EXAMINED_AT_ONCE
-            or len(self._steps) > _MOST_WAITING_STEPS
+            or len(self._steps) > _MAX_WAITING_STEPS
             or time.monotonic() - self._examined_at >= _SECONDS_BETWEEN_EXAMINATIONS
         ):
             self.catch_up()
@@ -106,7 +106,7 @@ class LiveDiagnosis:
                 step = self._engine.history.step
                 if step >= self._first_step + AUDITED_STEPS:
                     self._tell_audit()
-                if step - self._forecast_at >= max(_LEAST_STEPS, _GROWTH * self._forecast_at):
+                if step - self._forecast_at >= max(_MIN_STEPS, _GROWTH * self._forecast_at):
                     self._forecast_at = step
                     self._dispatcher.write([self._engine.forecast().frame(step)])
 

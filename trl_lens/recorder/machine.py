@@ -14,7 +14,7 @@ from trl_lens.schema.frames import Frame
 from trl_lens.schema.tables import MACHINE
 from trl_lens.training.step import Step
 
-_MOST_ROUTINE_SHARE = 0.02
+_MAX_ROUTINE_SHARE = 0.02
 # Steps whose cost is not typical: the first traces every block, and all of these copy the weights.
 _WARM_UP_STEPS = 12
 
@@ -105,16 +105,16 @@ class RoutineCost:
         return self._routine / self._training
 
     def advice(self) -> str:
-        if self.share <= _MOST_ROUTINE_SHARE:
+        if self.share <= _MAX_ROUTINE_SHARE:
             return ""
         step = self._training / self._steps
         each = self._plain / max(self._plain_steps, 1) / step
         sample = (self.share - each) * self._steps / max(self._samples, 1)
-        if each < _MOST_ROUTINE_SHARE:
-            every = _rounded_up(sample / (_MOST_ROUTINE_SHARE - each))
-            return f"With sample_every={every} it would add under {_MOST_ROUTINE_SHARE:.0%}."
+        if each < _MAX_ROUTINE_SHARE:
+            every = _rounded_up(sample / (_MAX_ROUTINE_SHARE - each))
+            return f"With sample_every={every} it would add under {_MAX_ROUTINE_SHARE:.0%}."
         return (
-            f"No value of sample_every brings that under {_MOST_ROUTINE_SHARE:.0%}: steps take "
+            f"No value of sample_every brings that under {_MAX_ROUTINE_SHARE:.0%}: steps take "
             f"{step * 1000:.3g} ms, and what is recorded on every step already adds {each:.1%}."
         )
 

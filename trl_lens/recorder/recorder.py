@@ -69,7 +69,7 @@ def open_recorder(describe: Callable[[], Setup]) -> "Recorder | None":
         ranks.close()
         if isinstance(error, SettingError):
             raise
-        logger.warning("trl-lens: could not start (%r). Training goes on.", error)
+        logger.warning("trl-lens: could not start (%r). Training continues.", error)
         return None
 
 

@@ -21,7 +21,7 @@ from trl_lens.views.wire import Archive, Entry, Listing, Panel, Query, to_json
 _BUDGET_FOR_LOSSES, _BUDGET_FOR_RUNS, _BUDGET_FOR_VARIANTS = 6_000_000, 14_000_000, 7_000_000
 _LOSS = CHARTS["compare/loss"]
 _CURSOR_STOPS = 8
-_MOST_SURFACES = 6
+_MAX_SURFACES = 6
 
 
 def archive_of(dashboard: Dashboard) -> Archive:
@@ -121,5 +121,5 @@ class _Contents:
 
 def _other_choices(panel: Panel) -> Iterator[dict[str, str]]:
     for choice in panel.choices:
-        options = choice.options[:_MOST_SURFACES] if choice.key == "surface" else choice.options
+        options = choice.options[:_MAX_SURFACES] if choice.key == "surface" else choice.options
         yield from ({choice.key: option} for option in options if option != choice.chosen)

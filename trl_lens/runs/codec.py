@@ -14,7 +14,7 @@ from trl_lens.schema.table import Kind
 from trl_lens.schema.tables import TABLES
 
 FORMAT = 1
-MOST_ROWS = 1 << 26
+MAX_ROWS = 1 << 26
 """In one frame, over all its steps."""
 
 # A reader keeps the labels that it has seen. They are repeated in case their chunk was damaged.
@@ -144,8 +144,8 @@ class Decoder:
         # A frame's size is checked against its data, so a few bytes cannot claim a billion rows.
         if not (labels or values) or any(len(c) != message.rows for c in labels.values()):
             raise UnreadableChunkError("a damaged record was skipped")
-        if len(steps) * message.rows > MOST_ROWS:
-            raise UnreadableChunkError(f"a record of over {MOST_ROWS:,} rows was skipped")
+        if len(steps) * message.rows > MAX_ROWS:
+            raise UnreadableChunkError(f"a record of over {MAX_ROWS:,} rows was skipped")
         kind = (message.table, labels.id, *values)
         fits = kind in self._checked or _fits_its_table(message.table, labels, values)
         if not fits or (len(steps) > 1 and (steps[1:] < steps[:-1]).any()):

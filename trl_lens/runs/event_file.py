@@ -30,7 +30,7 @@ SUFFIX = ".trl_lens"
 _TAG = "trl_lens/records"
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
-MOST_RECORD_BYTES = 256 << 20
+MAX_RECORD_BYTES = 256 << 20
 # The upper half of a length, its checksum, and the tag of an event's time.
 _LIKELY_HEADER = re.compile(rb"(?=.{4}\0{4}.{4}\x09)", re.DOTALL)
 _SEARCHED_AT_ONCE = 1 << 20
@@ -96,8 +96,8 @@ def read_events(
         if position + _HEADER.size + length + _CHECKSUM.size > size:
             file.seek(position)
             return
-        if length > MOST_RECORD_BYTES:
-            on_damage(f"a record of over {MOST_RECORD_BYTES >> 20} MiB was skipped")
+        if length > MAX_RECORD_BYTES:
+            on_damage(f"a record of over {MAX_RECORD_BYTES >> 20} MiB was skipped")
             file.seek(position + _HEADER.size + length + _CHECKSUM.size)
             continue
         data = file.read(length)

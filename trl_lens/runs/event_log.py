@@ -21,7 +21,7 @@ from trl_lens.schema.tables import EVENTS, PARAMETERS
 # Each ends at the first of its two limits, since a small chunk takes as long to read as 4 KiB do.
 EXTENT_BYTES, EXTENT_CHUNKS = 1 << 20, 256
 EXTENTS_IN_A_SEGMENT = 32
-LEAST_INDEXED_BYTES = 1 << 17
+MIN_INDEXED_BYTES = 1 << 17
 """Less than this is read as quickly without an index."""
 
 _SECONDS_UNTIL_ABANDONED = 3600
@@ -71,7 +71,7 @@ class EventLog:
     ) -> None:
         """`indexes` are the paths of those that lie beside the file."""
         found = [Location(self.events.filesystem, path) for path in indexes]
-        if size - self.position >= LEAST_INDEXED_BYTES:
+        if size - self.position >= MIN_INDEXED_BYTES:
             found += map(Location.of, self._folder.glob("*.from*"))
         self._adopt(found, size)
         if self.position < size:
@@ -83,7 +83,7 @@ class EventLog:
 
     def close(self) -> None:
         """Index what is left, if that is worth it."""
-        if self._open and self.position - self._open.extents[0].begin >= LEAST_INDEXED_BYTES:
+        if self._open and self.position - self._open.extents[0].begin >= MIN_INDEXED_BYTES:
             self._index()
 
     def reindex(self, segment: IndexedSegment) -> IndexFile:

@@ -22,7 +22,7 @@ from trl_lens.schema.frames import Frame
 T = TypeVar("T")
 
 # A smaller segment is read as quickly as its envelopes would be.
-_LEAST_BYTES_FOR_ENVELOPES = 1 << 20
+_MIN_BYTES_FOR_ENVELOPES = 1 << 20
 # What all segments together keep in memory, counted by its size in the files.
 _RECENT: LRUCache[Hashable, tuple[Any, int]] = LRUCache(72 << 20, getsizeof=lambda each: each[1])
 _LOCK = threading.RLock()
@@ -46,7 +46,7 @@ def index_of(
             alike = list(by_layout(frames).values())
             needed += [own[0] for own in alike]
             layouts[table] = [(labels_id(own[0]), own[0].rows) for own in alike]
-            for own in alike if size >= _LEAST_BYTES_FOR_ENVELOPES else ():
+            for own in alike if size >= _MIN_BYTES_FOR_ENVELOPES else ():
                 for grouping in summaries.stored_groupings(own[0], layers):
                     name = summaries.name_of(own[0], grouping)
                     strides[name] = summaries.strides_for(own, grouping)

@@ -15,7 +15,7 @@ from trl_lens.runs.trainer_state import newest_states, read_state
 from trl_lens.schema.table import Table
 from trl_lens.schema.tables import STEPS, TABLES
 
-_MOST_NAMED = 50
+_MAX_NAMED = 50
 
 
 class NoRunsError(FileNotFoundError):
@@ -53,8 +53,8 @@ def full_name(wanted: str, names: Collection[str]) -> str:
     if len(found) == 1:
         return found[0]
     if found:
-        raise KeyError(f"Several runs begin with {wanted!r}: {first_few(found, _MOST_NAMED)}.")
-    raise KeyError(f"There is no run {wanted!r}. The runs are: {first_few(names, _MOST_NAMED)}.")
+        raise KeyError(f"Several runs begin with {wanted!r}: {first_few(found, _MAX_NAMED)}.")
+    raise KeyError(f"There is no run {wanted!r}. The runs are: {first_few(names, _MAX_NAMED)}.")
 
 
 def table_named(name: str) -> Table:

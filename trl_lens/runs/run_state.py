@@ -22,7 +22,7 @@ SECONDS_BETWEEN_HEARTBEATS = 10.0
 # A network file system may show a modification time that is a minute old.
 _SECONDS_UNTIL_UNREACHABLE = 120.0
 # An evaluation or a checkpoint records nothing while it lasts.
-_LEAST_SILENCE_SECONDS, _SLOWEST_STEPS = 1800.0, 20
+_MIN_SILENCE_SECONDS, _SLOWEST_STEPS = 1800.0, 20
 _RECENT_STEPS = 200
 # A process's start time is derived from the boot time, which is known only to the second.
 _START_TIME_TOLERANCE_SECONDS = 2.0
@@ -64,7 +64,7 @@ def ending_of(events: list[dict[str, Any]]) -> dict[str, Any] | None:
 
 def longest_silence(slowest_step_seconds: float) -> float:
     """The seconds after which a run without a new record counts as stalled."""
-    return max(_LEAST_SILENCE_SECONDS, _SLOWEST_STEPS * slowest_step_seconds)
+    return max(_MIN_SILENCE_SECONDS, _SLOWEST_STEPS * slowest_step_seconds)
 
 
 @cache

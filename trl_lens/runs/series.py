@@ -17,7 +17,7 @@ from trl_lens.runs.segment import Segment, Span, by_layout
 from trl_lens.schema.frames import Frame
 from trl_lens.schema.table import Table
 
-MOST_BYTES_IN_FULL = 24 << 20
+MAX_BYTES_IN_FULL = 24 << 20
 """A range of steps with more than this is shown no finer than the indexes have it."""
 
 _KEPT_GROUPINGS = 128
@@ -63,10 +63,10 @@ class Series:
         groupings = (self._groupings.selected(layout, selection) for layout in layouts.values())
         return list(dict.fromkeys(key for grouping in groupings for key in grouping.keys))
 
-    def least_stride(self, table: Table, selection: Selection, first: int, last: int) -> int:
+    def min_stride(self, table: Table, selection: Selection, first: int, last: int) -> int:
         covering = self._recording.covering(table, first, last)
         indexed = [(s, span) for s, span in covering if isinstance(s, IndexedSegment)]
-        if sum(s.bytes_in(table.name, span) for s, span in indexed) <= MOST_BYTES_IN_FULL:
+        if sum(s.bytes_in(table.name, span) for s, span in indexed) <= MAX_BYTES_IN_FULL:
             return 1
         query, finest = _Query(self._groupings, selection, lambda _: True), [1]
         for segment, _ in indexed:
@@ -79,7 +79,7 @@ class Series:
 
     def first_step_in_full(self, table: Table) -> int | None:
         """From which a table can be read to its end quickly. `None` if all of it can."""
-        room = 2 * MOST_BYTES_IN_FULL
+        room = 2 * MAX_BYTES_IN_FULL
         for segment, span in reversed(list(self._recording.covering(table))):
             if isinstance(segment, IndexedSegment):
                 room -= segment.bytes_in(table.name, span)

@@ -14,7 +14,7 @@ from trl_lens.schema.frames import Frame
 _OF_LAYERS = (Selection(("layer",)), Selection(("layer", "kind")), Selection(("layer", "branch")))
 # The finest envelope has at least this many steps and records in a bin, and at most this many cells
 # for a step. That keeps an index at about a quarter of its events.
-_LEAST_STRIDE, _LEAST_RECORDS, _MOST_CELLS_A_STEP = 64, 2, 2.5
+_MIN_STRIDE, _MIN_RECORDS, _MAX_CELLS_PER_STEP = 64, 2, 2.5
 _RESOLUTIONS = (1, 8, 64)
 _CELLS_AT_ONCE = 1 << 19
 
@@ -32,12 +32,12 @@ def name_of(layout: Frame, grouping: Grouping) -> str:
 
 def strides_for(frames: Sequence[Frame], grouping: Grouping) -> list[int]:
     records = sum(len(frame.steps) for frame in frames)
-    steps_a_record = (frames[-1].steps[-1] - frames[0].steps[0]) / max(records - 1, 1)
+    steps_per_record = (frames[-1].steps[-1] - frames[0].steps[0]) / max(records - 1, 1)
     least = max(
-        _LEAST_STRIDE,
-        len(grouping.keys) / _MOST_CELLS_A_STEP,
+        _MIN_STRIDE,
+        len(grouping.keys) / _MAX_CELLS_PER_STEP,
         # A table of few rows is small at any stride.
-        min(_LEAST_RECORDS * steps_a_record, 4 * len(grouping.keys)),
+        min(_MIN_RECORDS * steps_per_record, 4 * len(grouping.keys)),
     )
     return [factor << int(np.ceil(np.log2(least))) for factor in _RESOLUTIONS]
 

@@ -16,7 +16,7 @@ from trl_lens.schema.tables import SETTINGS
 
 _STATE_FILE = "trainer_state.json"
 # It is read whole, so a large one has to show at its start that it is one.
-_HEAD_BYTES, _READ_UNSEEN_BYTES, _MOST_BYTES = 1 << 20, 1 << 24, 1 << 30
+_HEAD_BYTES, _READ_UNSEEN_BYTES, _MAX_BYTES = 1 << 20, 1 << 24, 1 << 30
 
 
 class _Entry(BaseModel):
@@ -43,8 +43,8 @@ def read_state(filesystem: Any, file: str) -> Recording:
     if (size := filesystem.size(file)) > _READ_UNSEEN_BYTES:
         if b'"log_history"' not in filesystem.cat_file(file, end=_HEAD_BYTES):
             raise ValueError(f"{file} is not a {_STATE_FILE}: it does not begin as one.")
-        if size > _MOST_BYTES:
-            raise ValueError(f"{file} is over {_MOST_BYTES >> 30} GiB. Use its TensorBoard logs.")
+        if size > _MAX_BYTES:
+            raise ValueError(f"{file} is over {_MAX_BYTES >> 30} GiB. Use its TensorBoard logs.")
     try:
         state = _State.model_validate(json.loads(filesystem.cat_file(file)))
     except ValidationError as error:

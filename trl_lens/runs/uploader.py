@@ -12,7 +12,7 @@ from trl_lens.runs.event_file import is_event_file
 from trl_lens.runs.files import Location
 
 # A file that has grown is sent whole, so a large one is sent less often.
-_BYTES_A_SECOND = 1 << 19
+_BYTES_PER_SECOND = 1 << 19
 
 
 class Uploader:
@@ -33,7 +33,7 @@ class Uploader:
         return size
 
 
-def main(folder: Path, least_pause: float) -> None:
+def main(folder: Path, min_pause: float) -> None:
     """The URL may hold a secret, so it is the input's first line and not an argument."""
     uploader, ended = Uploader(folder, sys.stdin.readline().rstrip("\n")), threading.Event()
 
@@ -44,7 +44,7 @@ def main(folder: Path, least_pause: float) -> None:
     threading.Thread(target=wait_for_the_end, daemon=True).start()
     size, has_warned, is_last = 0, False, False
     while not is_last:
-        is_last = ended.wait(max(least_pause, size / _BYTES_A_SECOND))
+        is_last = ended.wait(max(min_pause, size / _BYTES_PER_SECOND))
         try:
             size = uploader.upload()
         except Exception as error:  # Each file system has errors of its own.

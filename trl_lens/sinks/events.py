@@ -13,7 +13,7 @@ from trl_lens.runs import event_file
 from trl_lens.runs.codec import Encoder, Launch
 from trl_lens.runs.event_log import EventLog
 from trl_lens.runs.files import Location
-from trl_lens.runs.headlines import headlines
+from trl_lens.runs.main_scalars import main_scalars
 from trl_lens.runs.segment import Segment
 from trl_lens.schema import tables
 from trl_lens.schema.frames import Frame
@@ -22,7 +22,7 @@ from trl_lens.sinks.sink import logger
 
 # What a killed process can lose, against how many steps share a chunk's overhead.
 _SECONDS_BETWEEN_WRITES = 2.0
-_MOST_WAITING_FRAMES = 2000
+_MAX_WAITING_FRAMES = 2000
 BYTES_IN_A_PART = 16 << 20
 # Later steps cannot be understood without the newest of each description, and every statement.
 _DESCRIPTIONS = {
@@ -68,7 +68,7 @@ class EventSink:
         with self._lock:
             self._waiting.extend(frames)
             urgent = self._error or any(frame.table in _URGENT for frame in frames)
-            if urgent or len(self._waiting) >= _MOST_WAITING_FRAMES:
+            if urgent or len(self._waiting) >= _MAX_WAITING_FRAMES:
                 self.flush()
             elif self._timer is None:
                 self._timer = threading.Timer(_SECONDS_BETWEEN_WRITES, self._flush_later)
@@ -163,7 +163,7 @@ class EventSink:
         reason = (
             f"The event file was deleted during the run ({cause}){lost}. A new one was started."
         )
-        logger.warning("trl-lens: %s: %s Training goes on.", self.name, reason)
+        logger.warning("trl-lens: %s: %s Training continues.", self.name, reason)
         return NOT_MEASURED.at(last, what=self.name, reason=reason)
 
     def _remember(self, frame: Frame) -> None:
@@ -175,7 +175,7 @@ class EventSink:
             self._kept[frame.table, *frame.labels.values()] = frame
 
     def _scalars(self, frame: Frame) -> Iterator[tuple[int, dict[str, float]]]:
-        yield from headlines(frame)
+        yield from main_scalars(frame)
         if self._mirror_metrics and frame.table == METRICS.name:
             for step, values in zip(frame.steps.tolist(), frame.values["value"], strict=True):
                 yield step, dict(zip(frame.labels["name"], values.tolist(), strict=True))

@@ -21,10 +21,10 @@ from trl_lens.views.main_charts import main_charts
 # Each refresh makes about ten files, and W&B advises at most 1,000 in a run. So after the first,
 # one is due only when the run's time has doubled, or its steps have and there is a new surface.
 FIRST_REFRESH_SECONDS = 10.0
-_MOST_REFRESHES_FOR_FINDINGS = 10
+_MAX_REFRESHES_FOR_FINDINGS = 10
 SECONDS_BETWEEN_ROWS = 5.0
 # The steps between two rows are at least this share of the run so far.
-_LEAST_GAP = 0.002
+_MIN_GAP = 0.002
 
 
 class TrackerSink:
@@ -95,7 +95,7 @@ class TrackerSink:
 
     def _end_step(self) -> None:
         window, now = self._window, time.monotonic()
-        is_far_enough = window.step - self._row_step >= _LEAST_GAP * window.step
+        is_far_enough = window.step - self._row_step >= _MIN_GAP * window.step
         if self._tracker.takes_rows and window.has_sample and is_far_enough:
             self._rows.append(window.take())
             self._row_step = window.step
@@ -114,7 +114,7 @@ class TrackerSink:
         if finding.severity != Severity.INFO:
             self._sender.submit(next(self._keys), partial(self._tracker.alert, finding))
             self._findings += 1
-            self._has_news |= self._findings <= _MOST_REFRESHES_FOR_FINDINGS
+            self._has_news |= self._findings <= _MAX_REFRESHES_FOR_FINDINGS
 
     def _finish(self) -> None:
         self._rows.append(self._window.take())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from trl_lens.runs.headlines import headlines
+from trl_lens.runs.main_scalars import main_scalars
 from trl_lens.schema import tables
 from trl_lens.schema.frames import Floats, Frame, is_missing
 
@@ -14,7 +14,7 @@ MAXIMUM = "_max"
 """Ends the key of a metric's largest value since the last row."""
 
 _WITH_A_MAXIMUM = ("lens/loss", "lens/grad_norm", "lens/update_ratio")
-_MOST_GROUPS = 12
+_MAX_GROUPS = 12
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ScalarWindow:
         """Each group's newest gradient norm, and its largest."""
 
     def add(self, frame: Frame) -> None:
-        for step, figures in headlines(frame):
+        for step, figures in main_scalars(frame):
             if step > self.step:
                 self.step, self._of_this_step, self.has_sample = step, {}, False
             if step == self.step:
@@ -78,7 +78,7 @@ class _BlockGroups:
         """`blocks` has an entry for each parameter."""
         self.blocks, names = blocks, {"": "outside_blocks"}
         distinct = [block for block in dict.fromkeys(blocks) if block]
-        for group in np.array_split(np.array(distinct), _MOST_GROUPS):
+        for group in np.array_split(np.array(distinct), _MAX_GROUPS):
             members: list[str] = group.tolist()
             names |= dict.fromkeys(members, _name_of(members) if members else "")
         self._names = list(dict.fromkeys(names[block] for block in blocks))

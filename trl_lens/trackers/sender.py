@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 
-MOST_WAITING = 500
+MAX_WAITING = 500
 FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 60.0
 
 
@@ -31,7 +31,7 @@ class Sender:
         with self._changed:
             self._waiting.pop(key, None)
             self._waiting[key] = call
-            if len(self._waiting) > MOST_WAITING:
+            if len(self._waiting) > MAX_WAITING:
                 del self._waiting[next(iter(self._waiting))]
                 self.dropped += 1
             self._changed.notify()

@@ -58,7 +58,7 @@ def _data(trainer: Trainer, in_use: Callable[[], InUse]) -> DataSetup:
     try:
         return data_of(trainer, in_use)
     except Exception as error:
-        logger.warning("trl-lens: the data cannot be examined (%r). Training goes on.", error)
+        logger.warning("trl-lens: the data cannot be examined (%r). Training continues.", error)
         return DataSetup(paired=has_pairs(trainer))
 
 

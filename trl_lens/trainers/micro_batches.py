@@ -13,7 +13,7 @@ from transformers import Trainer
 
 from trl_lens.trainers.data import generates
 from trl_lens.trainers.policies import LatestRollout, PolicyFigures, is_policy_trainer
-from trl_lens.trainers.replay import bookkeeping_aside, replay
+from trl_lens.trainers.replay import replay, without_logging
 from trl_lens.trainers.rollouts import RolloutWatch
 from trl_lens.training.batches import copied, tensors_of
 from trl_lens.training.data import InUse
@@ -120,7 +120,7 @@ class MicroBatches:
                 )
             return share * own
 
-        with bookkeeping_aside(trainer):
+        with without_logging(trainer):
             yield Objective(loss, owners=[trainer])
 
     def _text(self, inputs: Mapping[str, Any], rows: list[int]) -> str:

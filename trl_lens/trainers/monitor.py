@@ -82,7 +82,7 @@ class TrainingMonitor(TrainerCallback):  # type: ignore[misc]
             try:
                 self._training = self._begin(trainer)
             except Exception as error:
-                logger.warning("trl-lens: could not start (%r). Training goes on.", error)
+                logger.warning("trl-lens: could not start (%r). Training continues.", error)
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if lens := self._opened():

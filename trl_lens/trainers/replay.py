@@ -44,7 +44,7 @@ def replay(trainer: Trainer, batch: Mapping[str, Any], share: float = 1) -> Iter
 
     fixed: dict[str, Any] = {}
     with ExitStack() as stack:
-        stack.enter_context(bookkeeping_aside(trainer))
+        stack.enter_context(without_logging(trainer))
         for module, attributes in (widened := list(_without_autocast(trainer))):
             stack.enter_context(patched(module, **attributes))
         yield Objective(
@@ -60,14 +60,14 @@ def replay(trainer: Trainer, batch: Mapping[str, Any], share: float = 1) -> Iter
 
 
 @contextmanager
-def bookkeeping_aside(trainer: Trainer) -> Iterator[None]:
+def without_logging(trainer: Trainer) -> Iterator[None]:
     """Give the trainer throwaway copies of its arguments and state, and nowhere to log."""
     own = {"args": copy.copy(trainer.args), "state": copy.copy(trainer.state)}
     own["args"].report_to = []  # TRL's profiler logs every call of `compute_loss`.
     # Trainers gather their metrics in `compute_loss`, where a rank that failed would hang the rest.
     alone = dict.fromkeys(("gather", "gather_for_metrics", "pad_across_processes"), _own_part)
     with (
-        patched(trainer, log=_say_nothing, control=_Control(trainer.control), **own),
+        patched(trainer, log=_log_nothing, control=_Control(trainer.control), **own),
         patched(trainer.accelerator, reduce=lambda tensor, *_, **__: tensor, **alone),
     ):
         yield
@@ -91,7 +91,7 @@ def _own_part(value: Any, *_: object, **__: object) -> Any:
     return torch.atleast_1d(value) if isinstance(value, Tensor) else value
 
 
-def _say_nothing(*_: object, **__: object) -> None:
+def _log_nothing(*_: object, **__: object) -> None:
     pass
 
 

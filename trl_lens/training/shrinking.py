@@ -11,8 +11,8 @@ from torch import Tensor
 from trl_lens.anatomy.padding import IGNORED_LABEL
 
 # Fewer tokens than this cost no less, since the weights have to be read all the same.
-_LEAST_TOKENS = 64
-_LEAST_SUPERVISED_IN_A_ROW = 16
+_MIN_TOKENS = 64
+_MIN_SUPERVISED_PER_ROW = 16
 _BY_TOKEN = {"input_ids", "attention_mask", "labels", "completion_mask", "position_ids"}
 
 
@@ -33,11 +33,11 @@ def shrunk(
         return batch, 1.0
     by_token = [p for k, p in parts.items() if k.endswith("_ids") and isinstance(p, Tensor)]
     if tokens := max((part.numel() for part in by_token), default=0):
-        share = max(share, _LEAST_TOKENS / tokens)
+        share = max(share, _MIN_TOKENS / tokens)
     is_text = causal and not paired and _is_plain_text(parts)
     # Other losses may compare a batch's rows with each other.
     count = min(max(math.ceil(share * units), 1 if is_text or paired else 2), units)
-    kept = _most_telling(parts, units, is_text)[:count]
+    kept = _rows_with_signal_first(parts, units, is_text)[:count]
     both = kept + [row + units for row in kept]
     parts = {k: _rows(v, kept if len(v) == units else both) for k, v in parts.items()}
     achieved = count / units
@@ -58,7 +58,7 @@ def _is_plain_text(parts: Mapping[str, Any]) -> bool:
     return "labels" in parts and parts.keys() <= _BY_TOKEN and [*map(len, shapes)] == [2]
 
 
-def _most_telling(parts: Mapping[str, Any], units: int, is_text: bool) -> list[int]:
+def _rows_with_signal_first(parts: Mapping[str, Any], units: int, is_text: bool) -> list[int]:
     """The rows in order, except that those which add nothing to the loss come last."""
     if is_text:
         counts = parts["labels"][:, 1:].ne(IGNORED_LABEL).any(dim=1)
@@ -76,5 +76,5 @@ def _rows(part: Tensor | list[Any], rows: list[int]) -> Tensor | list[Any]:
 def _end(labels: Tensor, wanted: int) -> int:
     """`wanted`, or as much later as leaves each row some supervised tokens."""
     so_far = labels.ne(IGNORED_LABEL).cumsum(dim=1)
-    enough = so_far >= so_far[:, -1:].clamp(max=_LEAST_SUPERVISED_IN_A_ROW)
+    enough = so_far >= so_far[:, -1:].clamp(max=_MIN_SUPERVISED_PER_ROW)
     return max(wanted, int(enough.int().argmax(dim=1).max()) + 1)

@@ -18,7 +18,7 @@ from optuna.distributions import (
 from trl_lens.settings import SettingError
 
 _FORMS = 'a list, {"low": ..., "high": ..., "log": ...} or {"choices": [...]}'
-_MOST_GRID_POINTS = 100_000
+_MAX_GRID_POINTS = 100_000
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,8 @@ def grid_of(space: Space, trials: int) -> list[dict[str, Any]]:
     ranges = sum(isinstance(dimension, Range) for dimension in space.values())
     choices = math.prod(len(d.by_label) for d in space.values() if isinstance(d, Choices))
     count = max(int((trials / choices) ** (1 / max(ranges, 1)) + 1e-9), 2)
-    if choices * count**ranges > _MOST_GRID_POINTS:
-        raise SettingError(f'The grid has over {_MOST_GRID_POINTS:,} points: use sampler="tpe".')
+    if choices * count**ranges > _MAX_GRID_POINTS:
+        raise SettingError(f'The grid has over {_MAX_GRID_POINTS:,} points: use sampler="tpe".')
     points = product(*(dimension.points(count) for dimension in space.values()))
     return [dict(zip(space, point, strict=True)) for point in points]
 

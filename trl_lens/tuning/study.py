@@ -26,7 +26,7 @@ from trl_lens.tuning.space import Space, grid_of
 Sampler = Literal["tpe", "grid", "random"]
 
 _SECONDS_BETWEEN_BEATS, _SECONDS_UNTIL_DEAD = 60, 300
-_LEAST_TRIALS_FOR_IMPORTANCES = 4
+_MIN_TRIALS_FOR_IMPORTANCES = 4
 _ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 
@@ -127,7 +127,7 @@ class Study:
     def importances(self) -> dict[str, float]:
         """By the trials' ranks, so that those which ended early count too."""
         ended = sorted(self._trials(*_ENDED), key=self._standing)
-        if len(ended) < _LEAST_TRIALS_FOR_IMPORTANCES or self.best is None:
+        if len(ended) < _MIN_TRIALS_FOR_IMPORTANCES or self.best is None:
             return {}
         ranked = optuna.create_study()
         ranked.add_trials(

@@ -23,7 +23,7 @@ from trl_lens.tuning.study import Ending
 _SHARE_AVERAGED = 0.1
 # A high learning rate often starts slowly and ends best. So no trial is judged before this share of
 # its steps, and its forecast's interval is widened by this many times the share that is left.
-_LEAST_SHARE, _WIDENING = 0.25, 2
+_MIN_SHARE, _WIDENING = 0.25, 2
 _STEPS_BETWEEN_LOOKS = 5
 
 
@@ -91,7 +91,7 @@ class _TrialMonitor(TrainingMonitor):
         return None
 
     def _prune(self, history: History, share_done: float, threshold: float) -> Ending | None:
-        if share_done < _LEAST_SHARE:
+        if share_done < _MIN_SHARE:
             return None
         estimate, sign = estimate_of(history, learning_curve_of(history)), self._goal.sign
         good_end = estimate.low if sign > 0 else estimate.high

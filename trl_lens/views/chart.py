@@ -9,7 +9,7 @@ from trl_lens.views.draw_context import Drawing
 from trl_lens.views.run_view import RunView
 from trl_lens.views.wire import Scope
 
-_MOST_PARTS = 200
+_MAX_PARTS = 200
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Chart:
     def parts_in(self, run: RunView) -> list[str]:
         """The parts that `run` has data for."""
         if self.parts:
-            return list(self.parts(run))[:_MOST_PARTS]
+            return list(self.parts(run))[:_MAX_PARTS]
         return [""] if self.scope == "overlay" or run.has(self.drawing.table) else []
 
 

@@ -24,7 +24,7 @@ class Dashboard:
     def __init__(
         self, recordings: Mapping[str, Recording] | None = None, *, seconds: float = math.inf
     ) -> None:
-        """One call spends at most `seconds` on diagnosing plain logs, and the next goes on."""
+        """One call spends at most `seconds` on diagnosing plain logs, and the next continues."""
         self.runs: dict[str, RunView] = {}
         self._seconds = seconds
         self.update(recordings or {})

@@ -47,7 +47,7 @@ class DrawContext:
     ) -> tuple[int, int, int]:
         """The first and last step to send, and the stride that fits the axis in `points`."""
         first, last = self.span
-        least = (run.series.least_stride(table, selection, first, last) for run in self.runs)
+        least = (run.series.min_stride(table, selection, first, last) for run in self.runs)
         self.stride = max(stride_for(first, last, min(points, _POINTS_ACROSS)), *least)
         return max(first, self.query.since or 0), last, self.stride
 

@@ -19,7 +19,7 @@ ALARM = "#f5305c"
 NEUTRAL = "#8a919e"
 NOT_FINITE = "NaN or inf"
 
-_MOST_DOTTED = 40
+_MAX_DOTTED = 40
 
 
 def colour(index: int) -> str:
@@ -27,7 +27,7 @@ def colour(index: int) -> str:
 
 
 def line_mode(points: int) -> str:
-    return "lines+markers" if points <= _MOST_DOTTED else "lines"
+    return "lines+markers" if points <= _MAX_DOTTED else "lines"
 
 
 def text(words: str) -> str:

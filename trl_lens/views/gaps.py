@@ -5,7 +5,7 @@ from trl_lens.schema.table import Table
 from trl_lens.views.run_view import RunView
 from trl_lens.views.wire import Gap
 
-_MOST_LISTED = 200
+_MAX_LISTED = 200
 
 # The lens records no reason for these, because nothing went wrong.
 _NEVER_RECORDED = {
@@ -31,7 +31,7 @@ def gaps_of(run: RunView) -> list[Gap]:
     gaps: dict[tuple[str, str], Gap] = {}
     for record in run.records(tables.NOT_MEASURED):
         gaps.setdefault((record["what"], record["reason"]), Gap(**record))
-    return list(gaps.values())[:_MOST_LISTED]
+    return list(gaps.values())[:_MAX_LISTED]
 
 
 def why_not(run: RunView, table: Table) -> str:

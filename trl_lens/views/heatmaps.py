@@ -25,14 +25,14 @@ from trl_lens.views.wire import Meta
 DIVERGING = [[0, "#b35806"], [0.25, "#f1a340"], [0.5, "#e4e4e4"], [0.75, "#67a9cf"], [1, "#2166ac"]]
 
 _ZERO = "#000000"
-_PIXELS_A_LETTER = 6
-_MOST_LETTERS, _WIDEST_MARGIN = 30, 360
+_PIXELS_PER_LETTER = 6
+_MAX_LETTERS, _WIDEST_MARGIN = 30, 360
 
 
 def map_layout(x: Json, rows: Sequence[str]) -> Json:
     """A layout with a named row for each of `rows`, the first at the bottom, and a colour bar."""
     ticks = spaced(len(rows), 16)
-    every = distinct_labels(rows, _MOST_LETTERS)
+    every = distinct_labels(rows, _MAX_LETTERS)
     labels = [every[tick] for tick in ticks]
     y = {
         "type": "category",
@@ -42,7 +42,7 @@ def map_layout(x: Json, rows: Sequence[str]) -> Json:
         "ticks": "",
         "fixedrange": True,
     }
-    left = 16 + _PIXELS_A_LETTER * max(map(len, labels))
+    left = 16 + _PIXELS_PER_LETTER * max(map(len, labels))
     return layout(
         {**x, "showgrid": False, "ticks": ""}, y, left=min(max(left, 68), _WIDEST_MARGIN), right=84
     )

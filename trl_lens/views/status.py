@@ -11,13 +11,13 @@ from trl_lens.views.forecast import forecast_of, is_still_ahead
 from trl_lens.views.run_view import RunView
 from trl_lens.views.wire import Finding, Verdict
 
-_MOST_LISTED = 200
+_MAX_LISTED = 200
 _ENDINGS = {"failed": "The run ended in an error:", "killed": "The run was killed."}
 
 
 def findings_of(run: RunView) -> list[Finding]:
     """The most important first."""
-    return [_placed(finding, run) for finding in _findings(run)[:_MOST_LISTED]]
+    return [_placed(finding, run) for finding in _findings(run)[:_MAX_LISTED]]
 
 
 def worst_severity(run: RunView) -> str:

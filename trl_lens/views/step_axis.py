@@ -4,7 +4,7 @@ from trl_lens.schema.tables import EVENTS
 from trl_lens.views.draw_context import DrawContext
 from trl_lens.views.figures import NEUTRAL, Json, axis, text
 
-_MOST_MARKS = 12
+_MAX_MARKS = 12
 _UNMARKED_EVENTS = ("checkpoint", "finished")
 
 
@@ -27,7 +27,7 @@ def with_events(figure_layout: Json, context: DrawContext) -> Json:
         event
         for event in events
         if event["kind"] not in _UNMARKED_EVENTS and max(first, 1) <= event["step"] <= last
-    ][-_MOST_MARKS:]
+    ][-_MAX_MARKS:]
     line = {"color": NEUTRAL, "width": 1, "dash": "dot"}
     shapes = [
         {"type": "line", "x0": e["step"], "x1": e["step"], "yref": "paper", "y0": 0, "y1": 1}

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from trl_lens.runs.run_state import Kind
 
-MOST_RUNS = 24
+MAX_RUNS = 24
 """How many runs one chart overlays."""
 
 Step = Annotated[int, Field(ge=0, le=2**53)]
@@ -24,7 +24,7 @@ class Query:
 
     __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
 
-    runs: Annotated[list[str], Field(min_length=1, max_length=MOST_RUNS)]
+    runs: Annotated[list[str], Field(min_length=1, max_length=MAX_RUNS)]
     """The selected run, then those that it is compared with."""
     first: Step | None = None
     last: Step | None = None
@@ -287,7 +287,7 @@ class Index:
     runs: list[Listing]
     notes: list[str]
     palette: list[str]
-    most_runs: int = MOST_RUNS
+    most_runs: int = MAX_RUNS
     loading: bool = False
     can_steer: bool = False
     progress: float = 0

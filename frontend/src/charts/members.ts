@@ -1,7 +1,7 @@
 import type { Points, Trace } from "./figure";
 
 // As many lines as there are colours.
-const MOST_TOLD_APART = 10;
+const MAX_DISTINCT_COLOURS = 10;
 
 /**
  * Joins the heads or experts that are not chosen into one grey trace, behind the chosen one.
@@ -13,7 +13,7 @@ export function withOthersMerged(data: Trace[], choices: Record<string, string>)
   );
   const chosen = choices[members[0]?.meta.member?.[0] ?? ""];
   const lines = members.filter((trace) => trace.meta.role === "line");
-  if (!lines.length || (!chosen && lines.length <= MOST_TOLD_APART)) return data;
+  if (!lines.length || (!chosen && lines.length <= MAX_DISTINCT_COLOURS)) return data;
   const others = members.filter((trace) => trace.meta.member?.[1] !== chosen);
   // A line's extremes pass through its mean, so they are enough.
   const spread = new Set(others.flatMap(({ name, meta }) => (meta.role === "spread" ? name : [])));

@@ -2,7 +2,7 @@
 import { type Layout, tracesOf } from "../charts/figure";
 import type { Panel } from "./wire";
 
-const MOST_IN_A_LEGEND = 8;
+const MAX_IN_A_LEGEND = 8;
 
 export function overlaid(panels: Panel[]): Panel {
   const layouts = panels.map((panel) => panel.figure?.layout as Layout);
@@ -21,7 +21,7 @@ export function overlaid(panels: Panel[]): Panel {
     ...Object.assign({}, ...layouts, first),
     xaxis: ends.length ? { ...first.xaxis, range: [0, Math.max(...ends)] } : first.xaxis,
     yaxis: (layouts.find(({ yaxis }) => yaxis?.type !== "log") ?? first).yaxis,
-    showlegend: panels.length > 1 && panels.length <= MOST_IN_A_LEGEND,
+    showlegend: panels.length > 1 && panels.length <= MAX_IN_A_LEGEND,
   };
   return {
     ...blank,

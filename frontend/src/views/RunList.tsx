@@ -4,7 +4,7 @@ import { colourOf, index } from "../data/store";
 import type { Listing } from "../data/wire";
 import { state, update } from "../state";
 
-const MOST_SUGGESTIONS = 200;
+const MAX_SUGGESTIONS = 200;
 
 export function RunList() {
   const { runs = [], notes = [], most_runs = 0 } = index.value ?? {};
@@ -15,7 +15,7 @@ export function RunList() {
     const pairs = all.flatMap((each) => Object.entries(each).map((pair) => pair.join("=")));
     return [...new Set(pairs)].filter((pair) => !/\s/.test(pair));
   }, [runs]);
-  const suggestions = settings.filter((pair) => pair.includes(search)).slice(0, MOST_SUGGESTIONS);
+  const suggestions = settings.filter((pair) => pair.includes(search)).slice(0, MAX_SUGGESTIONS);
   const listed = runs.filter((run) => run === selected.value || found.value.includes(run));
   const isAlone = compared.value.length < 2;
   const toggleAll = () => update({ hidden: isAlone ? [] : runs.map((r) => r.name), ticked: [] });

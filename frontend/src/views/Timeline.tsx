@@ -6,7 +6,7 @@ import { state, update } from "../state";
 import { Count } from "./Fields";
 
 const FRAMES = 100;
-const MILLISECONDS_A_FRAME = 80;
+const MILLISECONDS_PER_FRAME = 80;
 
 export const playing = signal(false);
 
@@ -25,7 +25,7 @@ effect(() => {
   const timer = setInterval(() => {
     stepBy(Math.max(Math.round((last.value - first.value) / FRAMES), 1));
     if (state.step.value === last.value) playing.value = false;
-  }, MILLISECONDS_A_FRAME);
+  }, MILLISECONDS_PER_FRAME);
   return () => clearInterval(timer);
 });
 

@@ -11,15 +11,15 @@ from trl_lens.diagnosis.history import History
 from trl_lens.schema.tables import POLICY
 
 # The first step on a rollout clips nothing, so several are averaged.
-_LEAST_RECORDS, _RECORDS = 4, 12
+_MIN_RECORDS, _RECORDS = 4, 12
 # Healthy runs clip up to a few per cent.
 _MANY, _TOO_MANY = 0.1, 0.2
 
 
 def judge(history: History) -> Finding | None:
     steps, shares = (values[-_RECORDS:] for values in history.series(POLICY, "clipped_share"))
-    if len(steps) < _LEAST_RECORDS:
-        raise NotCheckedError(f"It needs {_LEAST_RECORDS} records of the clip ratio.")
+    if len(steps) < _MIN_RECORDS:
+        raise NotCheckedError(f"It needs {_MIN_RECORDS} records of the clip ratio.")
     if not shares.mean() >= _MANY:
         return None
     return Finding(

@@ -21,7 +21,7 @@ from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.tables import GENERATIONS, POLICY
 
-_LEAST_RECORDS, _RECORDS = 3, 10
+_MIN_RECORDS, _RECORDS = 3, 10
 _MOST, _RISE = 0.6, 0.3
 # Limits on the correlation, within groups, between the reward and ending before the limit.
 _FINISHING_PAYS, _FINISHING_DOES_NOT = 0.4, 0.1
@@ -32,8 +32,8 @@ _SELDOM = 0.2
 
 def judge(history: History) -> Finding | None:
     steps, shares = history.series(POLICY, "truncated_share")
-    if len(steps) < _LEAST_RECORDS:
-        raise NotCheckedError(f"It needs {_LEAST_RECORDS} records of the truncated completions.")
+    if len(steps) < _MIN_RECORDS:
+        raise NotCheckedError(f"It needs {_MIN_RECORDS} records of the truncated completions.")
     if not (now := shares[-_RECORDS:].mean()) >= _MOST or not (harm := _harm(history, now)):
         return None
     length = history.series(POLICY, "length").values[-_RECORDS:].mean()
@@ -54,7 +54,7 @@ def _harm(history: History, now: float) -> str:
     finishing = np.nan
     if history.has(GENERATIONS):
         known = history.recent(GENERATIONS).column("finishing_correlation")
-        if np.isfinite(known).sum() >= _LEAST_RECORDS:
+        if np.isfinite(known).sum() >= _MIN_RECORDS:
             finishing = float(np.nanmean(known))
     if finishing > _FINISHING_PAYS:
         return "Those that end in time get higher rewards."
@@ -62,7 +62,7 @@ def _harm(history: History, now: float) -> str:
         return "They get no reward, so the rewards within each group are equal."
     if finishing < _FINISHING_DOES_NOT:
         return ""
-    start = history.series(POLICY, "truncated_share", opening=True).values[:_LEAST_RECORDS].mean()
+    start = history.series(POLICY, "truncated_share", opening=True).values[:_MIN_RECORDS].mean()
     if now - start > _RISE:
         return f"At the start, {start:.0%} were cut off."
     is_long = history.series(POLICY, "length").values[-1] > _SHORT

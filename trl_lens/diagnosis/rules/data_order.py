@@ -14,15 +14,15 @@ from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.recent_rows import NOVELTY
 
 # One odd batch, or a few odd rows, can come in any order.
-_LEAST_STEPS, _LEAST_ROWS = 2, 8
+_MIN_STEPS, _MIN_ROWS = 2, 8
 
 
 def judge(history: History) -> Finding | None:
     history.recent(NOVELTY, 1)
     change = recent_change(history)
-    if not change or change.rows_since < _LEAST_ROWS:
+    if not change or change.rows_since < _MIN_ROWS:
         return None
-    if history.step - change.step + 1 < _LEAST_STEPS:
+    if history.step - change.step + 1 < _MIN_STEPS:
         return None
     return Finding(
         Severity.WARNING,

@@ -20,9 +20,9 @@ from trl_lens.schema.audit import Check
 from trl_lens.schema.tables import POLICY
 
 # An occasional blank image or silent clip is normal.
-_SHARE, _LEAST_EXAMPLES = 0.75, 3
-_SAME, _LEAST_ROWS = 0.9, 32
-_UNKNOWN, _LEAST_TOKENS = 0.4, 16
+_SHARE, _MIN_EXAMPLES = 0.75, 3
+_SAME, _MIN_ROWS = 0.9, 32
+_UNKNOWN, _MIN_TOKENS = 0.4, 16
 
 _FAULTS = {
     Check.INPUT_CONSTANT: (
@@ -46,7 +46,7 @@ def _one_input(history: History) -> Finding | None:
     """A policy may well have one prompt, and a dataset of one row is a test of fitting it."""
     seen_rows = history.seen_rows
     firsts = np.unique(seen_rows.identities, return_index=True)[1]
-    if len(firsts) < _LEAST_ROWS or history.has(POLICY):
+    if len(firsts) < _MIN_ROWS or history.has(POLICY):
         return None
     same = np.unique(seen_rows["fingerprint"][firsts], return_counts=True)[1].max()
     if same < _SAME * len(firsts):
@@ -63,7 +63,7 @@ def _one_input(history: History) -> Finding | None:
 
 def _unknown_tokens(history: History) -> Finding | None:
     tally = history.audited(Check.TOKEN_UNKNOWN, *_FAULTS)[Check.TOKEN_UNKNOWN]
-    if not tally.holds(_UNKNOWN, _LEAST_TOKENS):
+    if not tally.holds(_UNKNOWN, _MIN_TOKENS):
         return None
     return Finding(
         Severity.WARNING,
@@ -77,7 +77,7 @@ def _unknown_tokens(history: History) -> Finding | None:
 
 def _out_of_range(history: History) -> Finding | None:
     for check, tally in history.audited(*_FAULTS).items():
-        if tally.holds(_SHARE, _LEAST_EXAMPLES):
+        if tally.holds(_SHARE, _MIN_EXAMPLES):
             message, fix = _FAULTS[check]
             evidence = f"This is true of {tally} examples. In one batch, {tally.detail}."
             return Finding(Severity.WARNING, tally.step, message, evidence, fix)

@@ -14,8 +14,8 @@ from trl_lens.schema.tables import PREFERENCES
 
 _RECORDS = 4
 # A mild fall is normal, so it must be large both in nats and relative to the reference.
-_LEAST_NATS = 5.0
-_LEAST_SHARE = 0.5
+_MIN_NATS = 5.0
+_MIN_SHARE = 0.5
 
 
 def judge(history: History) -> Finding | None:
@@ -31,7 +31,7 @@ def judge(history: History) -> Finding | None:
         falls = (start - logps) * (rewards < 0)
     references = logps + falls
     fall, reference = falls[-_RECORDS:].mean(), references[-_RECORDS:].mean()
-    if not fall > max(_LEAST_NATS, -_LEAST_SHARE * reference):
+    if not fall > max(_MIN_NATS, -_MIN_SHARE * reference):
         return None
     return Finding(
         Severity.WARNING,

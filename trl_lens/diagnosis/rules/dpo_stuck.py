@@ -20,17 +20,17 @@ from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.streaks import could_move
 from trl_lens.schema.tables import GRADIENTS, MEMBERSHIP, PREFERENCES, STEPS, SUPERVISION
 
-_LEAST_STEPS = 4
-_MOST_PAIRS = 0.9
+_MIN_STEPS = 4
+_MAJORITY_OF_PAIRS = 0.9
 # Until the learning rates add up to this, the weights may not have changed any probability.
-_LEAST_SUMMED_LR = 3e-6
+_MIN_SUMMED_LR = 3e-6
 
 
 def judge(history: History) -> Finding | None:
     if history.has(SUPERVISION) and "pairs" in history.recent(SUPERVISION, 1).values:
         steps, pairs = history.series(SUPERVISION, "pairs")
         same = history.series(SUPERVISION, "identical_pairs").values
-        if len(steps) >= _LEAST_STEPS and pairs_are_identical(history):
+        if len(steps) >= _MIN_STEPS and pairs_are_identical(history):
             return _finding(
                 history,
                 "The chosen and the rejected side of each pair are the same tokens.",
@@ -50,7 +50,7 @@ def judge(history: History) -> Finding | None:
     # The last step's update has yet to show in a margin.
     earlier = history.recent(STEPS).between(None, history.step - 1)
     summed_lr = earlier.column("lr")[:, 0] * np.diff(earlier.steps, prepend=earlier.steps[:1] - 1)
-    if len(steps) < _LEAST_STEPS or not summed_lr[could_move(earlier)].sum() >= _LEAST_SUMMED_LR:
+    if len(steps) < _MIN_STEPS or not summed_lr[could_move(earlier)].sum() >= _MIN_SUMMED_LR:
         raise NotCheckedError("The weights have hardly moved yet.")
     if history.has(MEMBERSHIP) and not _has_gradients(history):
         return None  # The no-gradient rule reports this.
@@ -68,7 +68,7 @@ def pairs_are_identical(history: History) -> bool:
     if not history.has(SUPERVISION):
         return False
     pairs, same = map(history.recent(SUPERVISION).column, ("pairs", "identical_pairs"))
-    return bool(0 < _MOST_PAIRS * np.nansum(pairs) <= np.nansum(same))
+    return bool(0 < _MAJORITY_OF_PAIRS * np.nansum(pairs) <= np.nansum(same))
 
 
 def _has_gradients(history: History) -> bool:

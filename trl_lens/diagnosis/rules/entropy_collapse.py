@@ -11,7 +11,7 @@ import numpy as np
 
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
-from trl_lens.diagnosis.learning_curve import LEAST_POINTS, line_through
+from trl_lens.diagnosis.learning_curve import MIN_POINTS, line_through
 from trl_lens.diagnosis.streaks import onset
 from trl_lens.schema.tables import POLICY
 
@@ -30,10 +30,10 @@ def judge(history: History) -> Finding | None:
     if not 0 < now < _SHARE_OF_START * start:
         return None
     tied = history.series(POLICY, "tied_share").values[-_RECORDS:].mean()
-    rewards = history.series(POLICY, "reward").values[-LEAST_POINTS:]
+    rewards = history.series(POLICY, "reward").values[-MIN_POINTS:]
     if tied >= _MOSTLY_TIED:
         cost = f"{tied:.0%} of the groups now have equal rewards."
-    elif len(rewards) == LEAST_POINTS and (
+    elif len(rewards) == MIN_POINTS and (
         (line := line_through(rewards)).is_flat or line.change < 0
     ):
         cost = f"The reward has stopped rising, at {line.level:.3g}."

@@ -23,10 +23,10 @@ from trl_lens.schema.audit import Check
 from trl_lens.schema.tables import SUPERVISION
 
 # A few long examples may all have lost their ends to truncation.
-_LEAST_STEPS = 4
-_LEAST_END_TOKENS = 8
+_MIN_STEPS = 4
+_MIN_END_TOKENS = 8
 # Texts of several lengths are whole examples, and not pieces of a longer text.
-_LEAST_LENGTHS = 3
+_MIN_LENGTHS = 3
 # The share of examples without an end token, less two standard errors, for `info` and `warning`.
 _MANY, _MOST = 0.5, 0.75
 _WATCHED_STEPS = 200
@@ -43,11 +43,11 @@ def judge(history: History) -> Finding | None:
 
 def _absent(history: History) -> Finding | None:
     absent, cut = history.audited(Check.NO_END_TOKEN, Check.END_TRUNCATED).values()
-    if not absent.holds(_MANY, _LEAST_STEPS) or history.step > absent.step + _WATCHED_STEPS:
+    if not absent.holds(_MANY, _MIN_STEPS) or history.step > absent.step + _WATCHED_STEPS:
         return None
     _, distinct = np.unique(history.seen_rows["fingerprint"], return_index=True)
     lengths, truncated = (history.seen_rows[name][distinct] for name in ("length", "truncated"))
-    if absent.found == absent.among and history.distinct_lengths >= _LEAST_LENGTHS:
+    if absent.found == absent.among and history.distinct_lengths >= _MIN_LENGTHS:
         return Finding(
             Severity.WARNING,
             absent.step,
@@ -77,7 +77,7 @@ def _masked(history: History) -> Finding | None:
     _, in_labels = history.series(SUPERVISION, "supervised_end_tokens")
     if in_labels.any():
         return None
-    if len(steps) < _LEAST_STEPS or in_inputs.sum() < _LEAST_END_TOKENS:
+    if len(steps) < _MIN_STEPS or in_inputs.sum() < _MIN_END_TOKENS:
         raise NotCheckedError("The batches have had too few end tokens.")
     return Finding(
         Severity.WARNING,

@@ -15,7 +15,7 @@ from trl_lens.schema.tables import EXPERTS, MACHINE
 
 # With fewer tokens for each expert, some go without by chance.
 _TOKENS_PER_EXPERT = 20
-_MOST_SAMPLES = 10
+_MAX_SAMPLES = 10
 # Narrow data leaves some of a pretrained model's experts idle, but not half of them.
 _STARVED_SHARE_OF_FAIR = 0.02
 _SHARE_OF_EXPERTS = 0.5
@@ -28,7 +28,7 @@ def judge(history: History) -> Finding | None:
     tokens = float(np.median(history.series(MACHINE, "tokens").values))
     for block in dict.fromkeys(blocks.tolist()):
         count = int((blocks == block).sum())
-        samples = min(int(np.ceil(_TOKENS_PER_EXPERT * count / tokens)), _MOST_SAMPLES)
+        samples = min(int(np.ceil(_TOKENS_PER_EXPERT * count / tokens)), _MAX_SAMPLES)
         frame = history.recent(EXPERTS, samples)
         if len(frame.steps) < samples:
             raise NotCheckedError("Too few tokens have been sampled for this many experts.")

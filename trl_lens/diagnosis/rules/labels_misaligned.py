@@ -16,7 +16,7 @@ from trl_lens.diagnosis.history import History
 from trl_lens.schema.audit import Check
 
 # A masked language model is shown a tenth of its answers by design.
-_SHARE, _LEAST_LABELS = 0.8, 8
+_SHARE, _MIN_LABELS = 0.8, 8
 
 _FAULTS = {
     Check.LABEL_IS_TWO_AHEAD: (
@@ -42,7 +42,7 @@ _FAULTS = {
 
 def judge(history: History) -> Finding | None:
     for check, tally in history.audited(*_FAULTS).items():
-        if tally.holds(_SHARE, _LEAST_LABELS):
+        if tally.holds(_SHARE, _MIN_LABELS):
             message, what, fix = _FAULTS[check]
             return Finding(Severity.WARNING, tally.step, message, f"{tally} {what}.", fix)
     return None

@@ -48,7 +48,7 @@ _STEPS, _RISE, _RISE_IN_NATS = 4, 1.3, 1.0
 # At these factors two steps will do: there may be no third before it overflows.
 _CRITICAL_RISES = (1.5, 50.0)
 # If the loss rises while the weights hardly move, the data is the cause.
-_LEAST_UPDATE_RATIO = 1e-3
+_MIN_UPDATE_RATIO = 1e-3
 # At the best learning rates of the tuning runs, the weights grow at most 2.2 times, and their
 # squared norm by about this share of its start in each step. In a long run they may grow further.
 _GROWTH, _USUAL_GROWTH_PER_STEP, _FAST = 3.0, 0.01, 2.5
@@ -109,7 +109,7 @@ def _rises(history: History) -> Finding | None:
         return None
     if history.has(OPTIMIZER):
         ratios = history.recent(OPTIMIZER, 3).column("update_ratio")
-        if (ratios < _LEAST_UPDATE_RATIO).all():
+        if (ratios < _MIN_UPDATE_RATIO).all():
             return None
     evidence = f"The loss began at {start:.3g} and has risen to {losses[-1]:.3g}."
     severity = Severity.CRITICAL if is_critical else Severity.WARNING

@@ -41,7 +41,7 @@ LOW_CURVATURE = 0.045
 _VERY_LOW_CURVATURE = 0.015
 # Two probes along which the loss never turns up are enough this early.
 _SHARE_OF_RUN = 0.1
-_LEAST_FACTOR, _MOST_FACTOR = 3, 30
+_MIN_FACTOR, _MAX_FACTOR = 3, 30
 # Even the furthest multiple changes the loss by less than this share.
 _NEGLIGIBLE_GAIN = 0.005
 _LARGE_UPDATE_RATIO = 1e-3
@@ -57,7 +57,7 @@ def judge(history: History) -> Finding | None:
     if last.at(0) < _SOLVED * start:
         return None
     if _hardly_moves(history, recent) and not is_low_on_purpose:
-        return _finding(history, Severity.WARNING, last, _MOST_FACTOR)
+        return _finding(history, Severity.WARNING, last, _MAX_FACTOR)
     is_sure = all(probe.never_turns for probe in recent) and not is_low_on_purpose
     probes = (
         informative_readings(history, _SHARE_OF_RUN) if is_sure else informative_readings(history)
@@ -68,7 +68,7 @@ def judge(history: History) -> Finding | None:
     all_agree = all(probe.best >= 1 and probe.gain > 0 for probe in probes)
     if not (all_agree or (change < _VERY_LOW_CURVATURE and learning_curve_of(history).still_falls)):
         return None
-    factor = np.clip((_USUAL / (change + 1e-9)) ** _ROOT, _LEAST_FACTOR, _MOST_FACTOR)
+    factor = np.clip((_USUAL / (change + 1e-9)) ** _ROOT, _MIN_FACTOR, _MAX_FACTOR)
     clearest = max(probes, key=lambda probe: probe.best)
     return _finding(history, Severity.WARNING if is_sure else Severity.INFO, clearest, factor)
 

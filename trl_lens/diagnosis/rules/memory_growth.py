@@ -17,9 +17,9 @@ from trl_lens.schema.tables import CAPACITY, MACHINE
 
 # Caches, allocators and the lens's own snapshots fill up early or in jumps. A leak raises the
 # minimum of every part of a window by about the same amount.
-_PARTS, _LEAST_RECORDS = 6, 48
+_PARTS, _MIN_RECORDS = 6, 48
 _EVEN = 0.5
-_LEAST_GIB = 0.2
+_MIN_GIB = 0.2
 
 _FIXES = {
     "host": "Look for tensors, outputs or completions that are kept from step to step, in a "
@@ -30,18 +30,18 @@ _FIXES = {
 
 def judge(history: History) -> Finding | None:
     frame = history.recent(MACHINE)
-    if len(frame.steps) < _LEAST_RECORDS:
-        raise NotCheckedError(f"It needs {_LEAST_RECORDS} steps.")
+    if len(frame.steps) < _MIN_RECORDS:
+        raise NotCheckedError(f"It needs {_MIN_RECORDS} steps.")
     for place in _FIXES:
         column = f"{place}_memory_gib"
-        whole, recent = history.curves[column].points(), frame.column(column)[-_LEAST_RECORDS:, 0]
+        whole, recent = history.curves[column].points(), frame.column(column)[-_MIN_RECORDS:, 0]
         if is_missing(recent).any():
             continue
         # A fast leak shows in the last steps, and a slow one only over the run.
         late = whole[len(whole) // 4 :]
-        last_steps = frame.steps[-_LEAST_RECORDS:].astype(float)
+        last_steps = frame.steps[-_MIN_RECORDS:].astype(float)
         for steps, sizes in ((last_steps, recent), (late.steps, late.values)):
-            if len(steps) >= _LEAST_RECORDS and (rate := _steady_rate(steps, sizes)):
+            if len(steps) >= _MIN_RECORDS and (rate := _steady_rate(steps, sizes)):
                 return _finding(history, place, round(steps[0]), rate, float(recent[-1]))
     return None
 
@@ -50,7 +50,7 @@ def _steady_rate(steps: Floats, sizes: Floats) -> float | None:
     """In GiB per step."""
     floors = np.array([part.min() for part in np.array_split(sizes, _PARTS)])
     rises = np.diff(floors)
-    if rises.sum() < _LEAST_GIB or rises.min() < _EVEN * rises.mean():
+    if rises.sum() < _MIN_GIB or rises.min() < _EVEN * rises.mean():
         return None
     return float(rises.mean() * _PARTS / (steps[-1] - steps[0]))
 

@@ -16,7 +16,7 @@ from trl_lens.schema.tables import MACHINE, POLICY, STEPS
 
 # An empty batch now and then costs only its step.
 _IN_A_ROW = 3
-_RECENT, _MOST_OF_RECENT = 10, 5
+_RECENT, _MIN_EMPTY_AMONG_RECENT = 10, 5
 
 _FIX = (
     "Raise max_length so that truncation leaves the answer. With assistant_only_loss or "
@@ -36,7 +36,7 @@ def judge(history: History) -> Finding | None:
     empty = counts == 0
     loss = float(history.recent(STEPS, 1).column("loss")[0, 0])
     is_total = streak(empty) >= _IN_A_ROW or not math.isfinite(loss)
-    if not is_total and empty[-_RECENT:].sum() < _MOST_OF_RECENT:
+    if not is_total and empty[-_RECENT:].sum() < _MIN_EMPTY_AMONG_RECENT:
         return None
     never_had_any = bool(empty.all())
     return Finding(

@@ -26,8 +26,8 @@ from trl_lens.schema.frames import is_missing
 from trl_lens.schema.tables import GRADIENTS, INCIDENTS, STEPS, UPDATES
 
 # A loss scaler starts at 2^16 and halves at each step that it skips. By then it is down to 1.
-_MOST_SKIPS_IN_A_ROW = 16
-_MOST_SKIPPED_SHARE, _LEAST_STEPS_FOR_A_SHARE = 0.3, 64
+_MAX_SKIPS_IN_A_ROW = 16
+_MAX_SKIPPED_SHARE, _MIN_STEPS_FOR_A_SHARE = 0.3, 64
 # Lowering the loss scale cannot fix the loss itself, so this many in a row will not recover.
 _HOPELESS_LOSSES = 3
 
@@ -71,12 +71,10 @@ def judge(history: History) -> Finding | None:
     if (
         outcome in ("poisoned", "withheld")
         or lasted(frame.steps, bad_losses) >= _HOPELESS_LOSSES
-        or (lasted(frame.steps, bad) > _MOST_SKIPS_IN_A_ROW and bad[-3:].all())
+        or (lasted(frame.steps, bad) > _MAX_SKIPS_IN_A_ROW and bad[-3:].all())
     ):
         severity = Severity.CRITICAL
-    elif bad_losses[-1] or (
-        len(bad) >= _LEAST_STEPS_FOR_A_SHARE and bad.mean() > _MOST_SKIPPED_SHARE
-    ):
+    elif bad_losses[-1] or (len(bad) >= _MIN_STEPS_FOR_A_SHARE and bad.mean() > _MAX_SKIPPED_SHARE):
         severity = Severity.WARNING
     else:
         return None

@@ -14,19 +14,19 @@ import numpy as np
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 
-_LEAST_ROWS = 100
+_MIN_ROWS = 100
 # In standard deviations: far out in its tokens, and out in its loss in either direction.
 _FAR, _OUT = 6.0, 3.0
 # In nats, and as a share of the row.
 _MUCH_RARER, _MOSTLY_REPEATED = 1.0, 0.6
-_SEVERAL, _MOST_NAMED = 3, 10
+_SEVERAL, _MAX_NAMED = 3, 10
 # More than this share is a part of the data, not an accident.
 _FEW = 0.08
 
 
 def judge(history: History) -> Finding | None:
-    if len(seen_rows := history.seen_rows) < _LEAST_ROWS:
-        raise NotCheckedError(f"It needs {_LEAST_ROWS} recorded rows.")
+    if len(seen_rows := history.seen_rows) < _MIN_ROWS:
+        raise NotCheckedError(f"It needs {_MIN_ROWS} recorded rows.")
     rarity, repetition, loss = map(seen_rows.deviations, ("rarity", "repetition", "loss"))
     is_rare = (rarity > _FAR) & (seen_rows["rarity"] - seen_rows.usual("rarity") > _MUCH_RARER)
     repeats = (repetition > _FAR) & (seen_rows["repetition"] > _MOSTLY_REPEATED)
@@ -44,7 +44,6 @@ def judge(history: History) -> Finding | None:
         Severity.WARNING if len(names) >= _SEVERAL else Severity.INFO,
         int(seen_rows.steps[odd[0]]),
         "A few rows are very different from the rest, and may be corrupt.",
-        f"{len(names)} of {examples:,} rows {' or '.join(kinds)}: "
-        f"{', '.join(names[:_MOST_NAMED])}.",
+        f"{len(names)} of {examples:,} rows {' or '.join(kinds)}: {', '.join(names[:_MAX_NAMED])}.",
         "Read them with trl-lens rows PATH --data FILE, and drop those that are corrupt.",
     )

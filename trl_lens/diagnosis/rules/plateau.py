@@ -25,9 +25,9 @@ from trl_lens.diagnosis.learning_curve import LearningCurve, learning_curve_of
 from trl_lens.diagnosis.rules.overfitting import best_so_far
 from trl_lens.schema.tables import POLICY, PREFERENCES
 
-_LEAST_STEPS, _LEAST_ROWS = 50, 128
+_MIN_STEPS, _MIN_ROWS = 50, 128
 # A policy's reward often stays flat this long before it starts to rise.
-_LEAST_POLICY_STEPS = 150
+_MIN_POLICY_STEPS = 150
 # A long run may stay flat for a while before it starts to improve.
 _SHARE_OF_RUN = 0.25
 # One that has gained more and then levels off has converged, as far as its loss can tell.
@@ -44,7 +44,7 @@ def judge(history: History) -> Finding | None:
         )
     if history.has(POLICY):
         return _stalled_reward(history, curve)
-    needed = max(_LEAST_STEPS, _SHARE_OF_RUN * (history.number("max_steps") or 0))
+    needed = max(_MIN_STEPS, _SHARE_OF_RUN * (history.number("max_steps") or 0))
     if history.step < needed:
         raise NotCheckedError(f"It needs {needed:.0f} steps.")
     late = curve.late
@@ -73,7 +73,7 @@ def _no_better_than_a_constant(history: History) -> Finding | None:
     seen_rows = history.seen_rows
     late = slice(len(seen_rows) // 2, None)
     losses, labels, targets = (seen_rows[name][late] for name in ("loss", "label", "target"))
-    if len(losses) < _LEAST_ROWS:
+    if len(losses) < _MIN_ROWS:
         return None
     if np.isfinite(labels).all():
         shares = np.unique(labels, return_counts=True)[1] / len(labels)
@@ -95,13 +95,13 @@ def _no_better_than_a_constant(history: History) -> Finding | None:
 
 def _stalled_reward(history: History, curve: LearningCurve) -> Finding | None:
     """Generation is expensive, so even a reward that rose before it stalled is reported."""
-    if history.step < _LEAST_STEPS:
-        raise NotCheckedError(f"It needs {_LEAST_STEPS} steps.")
+    if history.step < _MIN_STEPS:
+        raise NotCheckedError(f"It needs {_MIN_STEPS} steps.")
     since, late = curve.flat_since(), curve.late
-    if since is None or history.step - since < _LEAST_STEPS:
+    if since is None or history.step - since < _MIN_STEPS:
         return None
     has_risen = curve.start - late.level > max(2 * late.scatter, _LITTLE_GAIN * abs(late.level))
-    needed = max(_LEAST_POLICY_STEPS, _SHARE_OF_RUN * (history.number("max_steps") or 0))
+    needed = max(_MIN_POLICY_STEPS, _SHARE_OF_RUN * (history.number("max_steps") or 0))
     return Finding(
         Severity.WARNING if history.step - since >= needed and not has_risen else Severity.INFO,
         since,

@@ -15,7 +15,7 @@ import numpy as np
 from trl_lens.diagnosis.finding import Finding, NotCheckedError, Severity
 from trl_lens.diagnosis.history import History
 
-_LEAST_PAIRS, _RECENT_PAIRS = 64, 256
+_MIN_PAIRS, _RECENT_PAIRS = 64, 256
 _NEARLY_ALL = 0.9
 # One side's answer is usually this many times as long as the other's.
 _CLEARLY_LONGER = 1.5
@@ -25,8 +25,8 @@ _FOLLOWS, _RIGHT = 0.6, 0.8
 def judge(history: History) -> Finding | None:
     seen_rows = history.seen_rows
     pairs = np.flatnonzero(np.isfinite(seen_rows["margin"] + seen_rows["rejected_length"]))
-    if len(pairs) < _LEAST_PAIRS:
-        raise NotCheckedError(f"It needs {_LEAST_PAIRS} recorded pairs.")
+    if len(pairs) < _MIN_PAIRS:
+        raise NotCheckedError(f"It needs {_MIN_PAIRS} recorded pairs.")
     chosen, rejected = (
         seen_rows[side][pairs] - seen_rows["shared"][pairs]
         for side in ("length", "rejected_length")

@@ -22,7 +22,7 @@ from trl_lens.schema.tables import POLICY, RESUMES, STEPS
 # Saving fp32 weights in 16 bits moves their scale by less than this.
 _SAME_SCALE = 2e-3
 # Steps that fp16 skips are counted by neither the optimiser nor the scheduler.
-_LEAST_SHARE_OF_STEPS = 0.25
+_MIN_SHARE_OF_STEPS = 0.25
 # For this many steps in a row, by this factor and this amount.
 _STEPS, _JUMP, _JUMP_IN_NATS = 4, 2.0, 0.5
 
@@ -46,7 +46,7 @@ def judge(history: History) -> Finding | None:
     lost = {
         part: found[column]
         for part, column in (("optimiser", "optimizer_step"), ("scheduler", "scheduler_step"))
-        if found[column] < _LEAST_SHARE_OF_STEPS * step
+        if found[column] < _MIN_SHARE_OF_STEPS * step
     }
     if not lost:
         return _loss_jumps(history, step, found["loss_before"])

@@ -28,7 +28,7 @@ _LONGER, _MORE_REPETITION = 1.5, 0.3
 _FOLLOWS_LENGTH, _LEANS_ON_LENGTH, _MOSTLY_TRUNCATED = 0.8, 0.4, 0.5
 # Of the whole reward's gain: what the leading function has, and what counts as none.
 _LEADING, _LITTLE = 0.8, 0.1
-_LEAST_EVALUATIONS = 3
+_MIN_EVALUATIONS = 3
 # At this mean length, most completions are the end token alone.
 _EMPTY = 1.5
 
@@ -52,7 +52,7 @@ def judge(history: History) -> Finding | None:
     others = {name: change for name, change in functions.items() if name != leader}
     is_led = bool(others) and functions[leader].gain > _LEADING * total.gain
     exploit, cure = _exploit(history, leader)
-    evaluation = change_of(history.curves[EVALUATED_REWARD], _LEAST_EVALUATIONS)
+    evaluation = change_of(history.curves[EVALUATED_REWARD], _MIN_EVALUATIONS)
     # A format is often learnt before the task, so a function that has not fallen counts only with
     # another sign of hacking. A length penalty is meant to fall where longer answers are better.
     behind = [

@@ -21,7 +21,7 @@ from trl_lens.diagnosis.history import History
 from trl_lens.schema.frames import Floats, Frame
 from trl_lens.schema.tables import REWARDS
 
-_LEAST_RECORDS = 10
+_MIN_RECORDS = 10
 # A function that is mostly at its best still corrects the odd lapse. A longer wait tells it from
 # one that never varies.
 _RECORDS_WITHOUT_A_LAPSE = 20
@@ -34,8 +34,8 @@ def judge(history: History) -> Finding | None:
     frame = history.recent(REWARDS)
     if frame.rows < 2:
         return None
-    if len(frame.steps) < _LEAST_RECORDS:
-        raise NotCheckedError(f"It needs {_LEAST_RECORDS} records of each reward function.")
+    if len(frame.steps) < _MIN_RECORDS:
+        raise NotCheckedError(f"It needs {_MIN_RECORDS} records of each reward function.")
     names, weights = frame.labels["reward"], np.nan_to_num(frame.column("weight")[-1], nan=1)
     is_plain = "share" not in frame.values
     spreads = frame.column("std" if is_plain else "group_std")

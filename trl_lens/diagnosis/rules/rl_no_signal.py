@@ -34,7 +34,7 @@ _ALL = 0.99
 _MOSTLY, _RECENT_STEPS = 8, 10
 # The share of groups with equal rewards, less its standard error. Half is common with 0/1 rewards.
 _MOST, _FAR_MOST = 0.5, 0.7
-_LEAST_RECORDS, _RECORDS = 10, 20
+_MIN_RECORDS, _RECORDS = 10, 20
 _ONE_SIDED = 0.8
 
 _TOO_HARD = (
@@ -63,9 +63,7 @@ def judge(history: History) -> Finding | None:
         return found
     steps, ties = history.equal_reward_shares
     recent = ties[-_RECORDS:]
-    usual = (
-        recent.mean() - recent.std() / np.sqrt(len(recent)) if len(ties) >= _LEAST_RECORDS else 0
-    )
+    usual = recent.mean() - recent.std() / np.sqrt(len(recent)) if len(ties) >= _MIN_RECORDS else 0
     if (since := _lasting(history, steps, ties >= _ALL)) or usual >= _MOST:
         rewards, (cause, fix) = history.series(POLICY, "reward").values, _cause(history)
         if since:

@@ -20,7 +20,7 @@ from trl_lens.diagnosis.history import History
 from trl_lens.diagnosis.streaks import lasted, onset
 from trl_lens.schema.tables import SCHEDULE, STEPS
 
-_IDLE_SHARE, _LEAST_STEPS = 0.2, 5
+_IDLE_SHARE, _MIN_STEPS = 0.2, 5
 
 _FIX = (
     "Give the scheduler num_training_steps equal to the run's optimiser steps. A scheduler that "
@@ -37,7 +37,7 @@ def _in_the_plan(history: History) -> Finding | None:
     plan = history.recent(SCHEDULE, 1)
     steps, rates = plan.column("planned_step")[0].astype(np.int64), plan.column("lr")[0]
     planned, idle = int(steps[-1]), lasted(steps, rates <= 0)
-    if rates.any() and idle >= max(_LEAST_STEPS, _IDLE_SHARE * planned):
+    if rates.any() and idle >= max(_MIN_STEPS, _IDLE_SHARE * planned):
         return Finding(
             Severity.WARNING,
             int(plan.steps[0]) + 1,
@@ -46,8 +46,8 @@ def _in_the_plan(history: History) -> Finding | None:
             _FIX,
         )
     wanted = history.number(history.lr_setting) or 0
-    is_rising = len(steps) > _LEAST_STEPS and (np.diff(rates) > 0).all()
-    if is_rising and planned >= 2 * _LEAST_STEPS:
+    is_rising = len(steps) > _MIN_STEPS and (np.diff(rates) > 0).all()
+    if is_rising and planned >= 2 * _MIN_STEPS:
         return Finding(
             Severity.WARNING if rates[-1] < (1 - _IDLE_SHARE) * wanted else Severity.INFO,
             int(plan.steps[0]) + 1,
@@ -61,7 +61,7 @@ def _in_the_plan(history: History) -> Finding | None:
 def _so_far(history: History) -> Finding | None:
     steps, rates = history.series(STEPS, "lr")
     idle = lasted(steps, rates == 0)
-    if not history.peak_lr or idle < max(_LEAST_STEPS, _IDLE_SHARE * history.step):
+    if not history.peak_lr or idle < max(_MIN_STEPS, _IDLE_SHARE * history.step):
         return None
     return Finding(
         Severity.WARNING,

@@ -17,7 +17,7 @@ from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.schema.audit import Check
 
-_LEAST_EXAMPLES = 3
+_MIN_EXAMPLES = 3
 _DOUBLED, _MISSING = 0.25, 0.9
 
 _TWICE = (
@@ -45,7 +45,7 @@ def judge(history: History) -> Finding | None:
     for check, tally in history.audited(*_FAULTS).items():
         what, fix = _FAULTS[check]
         is_missing = fix is _NEVER
-        if not tally.holds(_MISSING if is_missing else _DOUBLED, _LEAST_EXAMPLES):
+        if not tally.holds(_MISSING if is_missing else _DOUBLED, _MIN_EXAMPLES):
             continue
         # Pieces of equal length that were cut from a longer text have no ends of their own.
         if is_missing and history.distinct_lengths < 2:

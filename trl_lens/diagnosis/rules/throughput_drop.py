@@ -18,7 +18,7 @@ _SLOW_STEPS, _PAST_STEPS = 7, 10
 # A shared machine halves a run's speed now and then.
 _SLOWDOWN = 3.0
 # The operating system alone can triple a step of a few milliseconds.
-_LEAST_SECONDS_LOST = 1.5
+_MIN_SECONDS_LOST = 1.5
 
 
 def judge(history: History) -> Finding | None:
@@ -34,7 +34,7 @@ def judge(history: History) -> Finding | None:
     slow = seconds > _SLOWDOWN * usual * work
     since = onset(frame.steps, slow)
     lost = (seconds - usual)[frame.steps >= since].sum()
-    if not slow[-_SLOW_STEPS:].all() or lost < _LEAST_SECONDS_LOST:
+    if not slow[-_SLOW_STEPS:].all() or lost < _MIN_SECONDS_LOST:
         return None
     now = float(np.median(seconds[-_SLOW_STEPS:]))
     return Finding(

@@ -17,14 +17,14 @@ from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.schema.audit import Check
 
-_MOST_OF_THE_MODEL = 0.5
+_MAJORITY_OF_THE_MODEL = 0.5
 
 
 def judge(history: History) -> Finding | None:
     checks = Check.NEVER_LOADED, Check.NOT_SAVED, Check.LABEL_UNTRAINED
     random, unsaved, tokens = history.audited(*checks).values()
     if random.found:
-        is_most = random.holds(_MOST_OF_THE_MODEL)
+        is_most = random.holds(_MAJORITY_OF_THE_MODEL)
         return Finding(
             Severity.WARNING,
             random.step,

@@ -25,7 +25,7 @@ from trl_lens.schema.tables import GRADIENTS, MEMBERSHIP, STEPS, UPDATES
 
 # Half of the gap between neighbouring numbers, as a share of the number, on average.
 _HALF_GAP = {"bfloat16": 2**-8.5, "float16": 2**-11.5}
-_LEAST_CHANGED_SHARE, _NEXT_TO_NONE = 0.1, 0.02
+_MIN_CHANGED_SHARE, _NEXT_TO_NONE = 0.1, 0.02
 # Both ends of a schedule round away by design, so only steps near its peak are judged.
 _SHARE_OF_PEAK = 0.5
 # They move each weight by about the learning rate, and round to the nearest.
@@ -45,12 +45,12 @@ def judge(history: History) -> Finding | None:
     if not judged.any() or not np.isfinite(history.recent(STEPS, 1).column("grad_norm")).all():
         return None
     shares, wording = _changed_shares(history, gaps)
-    stuck = judged & (shares < _LEAST_CHANGED_SHARE)
+    stuck = judged & (shares < _MIN_CHANGED_SHARE)
     whole = np.average(shares[judged], weights=layout.sizes[judged])
     scales = judged & (layout.kinds == "norm") & np.char.endswith(layout.names, "weight")
-    if whole < _LEAST_CHANGED_SHARE:
+    if whole < _MIN_CHANGED_SHARE:
         what, share = "most weights", whole
-    elif scales.any() and shares[scales].mean() < _LEAST_CHANGED_SHARE:
+    elif scales.any() and shares[scales].mean() < _MIN_CHANGED_SHARE:
         what, share, stuck = "the norms' weights", shares[scales].mean(), stuck & scales
     elif (family := _stuck_family(layout.names, judged, shares)) is not None:
         what, share, stuck = "one kind of weight", shares[family].mean(), stuck & family

@@ -13,13 +13,13 @@ from trl_lens.diagnosis.finding import Finding, Severity
 from trl_lens.diagnosis.history import History
 from trl_lens.schema.audit import Check
 
-_PADDING_SHARE, _LEAST_LABELS = 0.03, 8
-_PROMPT_SHARE, _LEAST_EXAMPLES = 0.9, 3
+_PADDING_SHARE, _MIN_LABELS = 0.03, 8
+_PROMPT_SHARE, _MIN_EXAMPLES = 0.9, 3
 
 
 def judge(history: History) -> Finding | None:
     padding, prompts = history.audited(Check.LABEL_ON_PADDING, Check.PROMPT_SUPERVISED).values()
-    if padding.holds(_PADDING_SHARE, _LEAST_LABELS):
+    if padding.holds(_PADDING_SHARE, _MIN_LABELS):
         return Finding(
             Severity.WARNING,
             padding.step,
@@ -28,7 +28,7 @@ def judge(history: History) -> Finding | None:
             "Set the labels to -100 where attention_mask is 0, or leave padding to a collator such "
             "as DataCollatorForSeq2Seq.",
         )
-    if prompts.holds(_PROMPT_SHARE, _LEAST_EXAMPLES):
+    if prompts.holds(_PROMPT_SHARE, _MIN_EXAMPLES):
         return Finding(
             Severity.WARNING,
             prompts.step,

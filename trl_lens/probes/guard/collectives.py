@@ -27,7 +27,7 @@ def agreeing_on_collectives(weights: Weights) -> Iterator[None]:
 
     def once_all_are_here(collective: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         with unwatched():
-            weights.ranks.meet("a collective")
+            weights.ranks.barrier("a collective")
         return collective(*arguments, **keywords)
 
     known = {name: getattr(dist, name) for name in _COLLECTIVES if hasattr(dist, name)}

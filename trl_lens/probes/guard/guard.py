@@ -45,7 +45,7 @@ class Guard:
     def one_pass(self, *, is_typical: bool = True) -> Iterator[None]:
         """Around a forward pass and its backward pass. An untypical one is always watched."""
         give_way_to_signals()
-        self._weights.ranks.meet("a pass")
+        self._weights.ranks.barrier("a pass")
         with_gradients = torch.is_grad_enabled()
         if is_typical and not self.watches(with_gradients):
             self._has_unwatched = True

@@ -28,7 +28,7 @@ _ENDS = (nn.Module, Tensor, np.ndarray, random.Random, np.random.Generator)
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _NEVER_CHANGED = vars(nn.Module()).keys() - _REGISTRIES
 # Beyond these, an attribute is data to train on, not state.
-_MOST_OBJECTS, _LARGEST_ARRAY = 2000, 1 << 20
+_MAX_OBJECTS, _LARGEST_ARRAY = 2000, 1 << 20
 
 
 class Saved(NamedTuple):
@@ -103,7 +103,7 @@ def _plain_parts(root: object) -> list[object] | None:
         new = {id(item): item for item in items if not _is_value(type(item))}
         parts += [item for key, item in new.items() if key not in seen]
         seen.update(new)
-        if len(parts) > _MOST_OBJECTS:
+        if len(parts) > _MAX_OBJECTS:
             return None
     return parts
 

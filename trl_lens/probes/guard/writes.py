@@ -21,7 +21,7 @@ _UNWATCHED_NAMESPACES = ("fsdp", "profiler")
 # Batch norm's kernels write to these without declaring it.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 # The copies may take this share of the free memory, which is looked up only past this many bytes.
-_MOST_SHARE, _ALWAYS_FITS = 0.25, 1 << 26
+_MAX_SHARE, _ALWAYS_FITS = 0.25, 1 << 26
 _MADE_FROM_PYTHON = torch.ops.aten.lift_fresh.default
 
 
@@ -82,7 +82,7 @@ class WriteWatch(TorchDispatchMode):
             if (place := place_of(given)) in self._tensors:
                 return
             self._bytes += given.nbytes
-            if self._bytes > _ALWAYS_FITS and self._bytes > _MOST_SHARE * free_host_bytes():
+            if self._bytes > _ALWAYS_FITS and self._bytes > _MAX_SHARE * free_host_bytes():
                 raise AbandonedError(
                     f"The loss writes in place to at least {self._bytes / 2**30:.3g} GiB of "
                     "tensors, and the host has no room for the copies that would undo that."

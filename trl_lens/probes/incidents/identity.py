@@ -11,7 +11,7 @@ from trl_lens.training.batches import tensors_of
 # A row is blamed with the worst one if it has at least this share of the worst one's blame.
 _SHARE_OF_WORST = 0.5
 _TIMES_USUAL = 1.25
-_MOST_ROWS = 4
+_MAX_ROWS = 4
 
 
 def fingerprint(batch: Any) -> str:
@@ -32,4 +32,4 @@ def worst_rows(blame: Tensor | None) -> list[int]:
     usual = blame.median() if len(blame) > 1 else 0
     least = max(_SHARE_OF_WORST * blame.max(), _TIMES_USUAL * usual)
     rows: list[int] = order[blame[order] > least].tolist()
-    return rows[:_MOST_ROWS]
+    return rows[:_MAX_ROWS]

@@ -24,11 +24,11 @@ from trl_lens.training.step import MicroBatch, Step
 
 # A replay costs a few steps. The wait before the next one of a kind doubles, up to this.
 _LONGEST_WAIT = 512
-_MOST_CHARACTERS = 2000
+_MAX_CHARACTERS = 2000
 
 
 @dataclass
-class _Pace:
+class _Backoff:
     next_step: int = 0
     wait: int = 4
 
@@ -49,7 +49,7 @@ class Incidents:
         self.context, self.weights = context, context.weights
         self._norms: deque[float] = deque(earlier_norms, maxlen=PAST_STEPS)
         self._has_sound_loss = True
-        self._paces: dict[tuple[bool, bool], _Pace] = defaultdict(_Pace)
+        self._backoffs: dict[tuple[bool, bool], _Backoff] = defaultdict(_Backoff)
         self._row: dict[str, Any] = {}
         self._poisoned = self._has_stepped = False
 
@@ -79,7 +79,7 @@ class Incidents:
         if len(batches) == 1 and self.weights.layout.batches == 1:
             self._row |= self._identity(batches, 0, [])
         # The steps that a loss scaler skips must not use up the replay of a bad loss.
-        if self._paces[has_norm, self._has_sound_loss].allows(step.number):
+        if self._backoffs[has_norm, self._has_sound_loss].allows(step.number):
             self._replay(step)
 
     def conclude(self, step: Step) -> Iterator[Frame]:
@@ -134,7 +134,7 @@ class Incidents:
         batch = batches[index]
         text = None
         if self.context.setup.settings.keep_text and batch.text_of:
-            text = batch.text_of(rows)[:_MOST_CHARACTERS]
+            text = batch.text_of(rows)[:_MAX_CHARACTERS]
         return {
             "epoch": batch.epoch,
             "micro_batch": index,

@@ -24,10 +24,10 @@ _HOST = torch.device("cpu")
 # Two snapshots, the two axes, and one for the learning-rate probe.
 _COPIES_FOR_SNAPSHOTS = 5
 _SNAPSHOT_BYTES = 2
-_LEAST_DIRECTIONS, _MOST_DIRECTIONS = 2, 4
+_MIN_DIRECTIONS, _MAX_DIRECTIONS = 2, 4
 # An update reads and writes all that is stored. On simulated random walks, this many lose under
 # three points of the variance that exact PCA explains.
-_UPDATES_A_DOUBLING, _UPDATES_A_SHORT_RUN, _LONGEST_FIRST_GAP = 6, 12, 15
+_UPDATES_PER_DOUBLING, _UPDATES_PER_SHORT_RUN, _LONGEST_FIRST_GAP = 6, 12, 15
 
 
 def compressed_path_for(
@@ -36,14 +36,14 @@ def compressed_path_for(
     """One that has claimed its room, if whole snapshots do not fit and it does."""
     directions = int(copies.free * weights.dtype.itemsize / OVERHEAD) - _SNAPSHOT_BYTES
     is_needed = setup.settings.enable_3d and copies.free < _COPIES_FOR_SNAPSHOTS
-    if not is_needed or directions < _LEAST_DIRECTIONS:
+    if not is_needed or directions < _MIN_DIRECTIONS:
         return None
-    path = CompressedPath(weights, min(directions, _MOST_DIRECTIONS), setup.planned_steps)
+    path = CompressedPath(weights, min(directions, _MAX_DIRECTIONS), setup.planned_steps)
     copies.free -= path.copies
     return path
 
 
-def copies_for(weights: Weights, directions: int = _LEAST_DIRECTIONS) -> float:
+def copies_for(weights: Weights, directions: int = _MIN_DIRECTIONS) -> float:
     return (_SNAPSHOT_BYTES + directions) * OVERHEAD / weights.dtype.itemsize
 
 
@@ -55,18 +55,18 @@ class CompressedPath:
     needs no message between ranks.
     """
 
-    def __init__(self, weights: Weights, most_directions: int, planned_steps: int | None) -> None:
+    def __init__(self, weights: Weights, max_directions: int, planned_steps: int | None) -> None:
         self.snapshot: list[torch.Tensor | Quantized] = []
         self.step = 0
         """The number of steps that had led to the snapshot."""
-        self.copies = copies_for(weights, most_directions)
-        self._weights, self._most = weights, most_directions
+        self.copies = copies_for(weights, max_directions)
+        self._weights, self._most = weights, max_directions
         self._directions: list[list[torch.Tensor | Quantized]] = []
         self._sketches: Floats = np.zeros((0, WIDTH))
         self._point: Floats = np.zeros(WIDTH)
         """The snapshot's place on the path."""
         self._first_step = 0
-        self._least_gap = min((planned_steps or 0) // _UPDATES_A_SHORT_RUN, _LONGEST_FIRST_GAP)
+        self._min_gap = min((planned_steps or 0) // _UPDATES_PER_SHORT_RUN, _LONGEST_FIRST_GAP)
         self._kept = range(0)
 
     @torch.no_grad()
@@ -83,7 +83,7 @@ class CompressedPath:
     def is_due(self, steps_done: int) -> bool:
         if steps_done in self._kept:
             return steps_done == self._kept.start
-        gap = max((steps_done - self._first_step) / _UPDATES_A_DOUBLING, self._least_gap)
+        gap = max((steps_done - self._first_step) / _UPDATES_PER_DOUBLING, self._min_gap)
         return steps_done - self.step >= gap
 
     @torch.no_grad()

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from trl_lens.numerics.lanczos import LEAST_BASIS, lanczos
+from trl_lens.numerics.lanczos import MIN_BASIS, lanczos
 from trl_lens.probes.landscape.drawing import SurfaceSampler
 from trl_lens.probes.landscape.hessian import Hessian
 from trl_lens.probes.landscape.slope import Slope, check_slope
@@ -21,9 +21,9 @@ from trl_lens.training.step import NotMeasuredError, Opener, Step
 
 # Beside the basis: the product, and a scaled copy of the vector.
 _WORKING_COPIES = 2
-_LEAST_COPIES = LEAST_BASIS + _WORKING_COPIES
-_LEAST_PRODUCTS, _MOST_PRODUCTS = 6, 24
-_MOST_PRODUCTS_FOR_EDGE = 12
+_MIN_COPIES = MIN_BASIS + _WORKING_COPIES
+_MIN_PRODUCTS, _MAX_PRODUCTS = 6, 24
+_MAX_PRODUCTS_FOR_EDGE = 12
 # Of the time that is left when each begins. The plane gets the rest.
 _FOR_EDGE, _FOR_SPECTRUM = 0.25, 0.75
 # Lanczos approaches the ends from within, so a search that was cut short finds them too near 0.
@@ -44,7 +44,7 @@ class Curvature(Probe):
         self._measured_at = 0
 
     def request(self, step: Step) -> Request | None:
-        has_room = self.context.copies.free >= _LEAST_COPIES
+        has_room = self.context.copies.free >= _MIN_COPIES
         return Request(Job.CURVATURE, can_wait=True) if has_room else None
 
     def run(self, step: Step, job: Job) -> Iterator[Frame]:
@@ -68,11 +68,11 @@ class Curvature(Probe):
             except UnknownEdgeError as reason:
                 edge = {}
                 yield step.gap("curvature.stability", str(reason))
-            products = _products(replay, _FOR_SPECTRUM, _LEAST_PRODUCTS, _MOST_PRODUCTS)
+            products = _products(replay, _FOR_SPECTRUM, _MIN_PRODUCTS, _MAX_PRODUCTS)
             spectrum = lanczos(hessian.times, self.weights, basis, products, _both_ends_settled)
             shape = shape_of(slope, spectrum.top, spectrum.bottom)
             doubt = ""
-            is_cut_short = products < _MOST_PRODUCTS
+            is_cut_short = products < _MAX_PRODUCTS
             # The error is relative, so where both ends are 0 it is always large.
             if spectrum.error > _SETTLED_ERROR and (is_cut_short or shape != "flat"):
                 cause = _TOO_LITTLE_TIME if is_cut_short else _NOISY
@@ -100,9 +100,9 @@ class Curvature(Probe):
     @contextmanager
     def _room(self) -> Iterator[int]:
         copies = self.context.copies
-        with copies.borrowing(_LEAST_COPIES, _MOST_PRODUCTS + _WORKING_COPIES) as room:
+        with copies.borrowing(_MIN_COPIES, _MAX_PRODUCTS + _WORKING_COPIES) as room:
             if not room:
-                raise NotMeasuredError(f"It needs more memory: {copies.shortage(_LEAST_COPIES)}.")
+                raise NotMeasuredError(f"It needs more memory: {copies.shortage(_MIN_COPIES)}.")
             yield room
 
     def _edge(
@@ -110,7 +110,7 @@ class Curvature(Probe):
     ) -> dict[str, float]:
         rates = list(map(float, step.learning_rates))
         edge = edge_of(self.context.setup.optimizers, self.weights.parameters, rates)
-        if (products := _products(replay, _FOR_EDGE, 0, _MOST_PRODUCTS_FOR_EDGE)) < LEAST_BASIS:
+        if (products := _products(replay, _FOR_EDGE, 0, _MAX_PRODUCTS_FOR_EDGE)) < MIN_BASIS:
             raise UnknownEdgeError(_TOO_LITTLE_TIME)
         scaled = lanczos(
             lambda vector: hessian.scaled_times(vector, edge),
@@ -119,7 +119,7 @@ class Curvature(Probe):
             products,
             lambda top, _, residual, __: residual <= 0.03 * abs(top),
         )
-        if products < _MOST_PRODUCTS_FOR_EDGE and scaled.top_error > _SETTLED_ERROR:
+        if products < _MAX_PRODUCTS_FOR_EDGE and scaled.top_error > _SETTLED_ERROR:
             raise UnknownEdgeError(_TOO_LITTLE_TIME)
         return {"stability": scaled.top, "stability_limit": edge.limit}
 

@@ -22,10 +22,10 @@ from trl_lens.schema.frames import MISSING, Floats, Frame
 from trl_lens.schema.tables import FIDELITY, PATH, SURFACE
 from trl_lens.training.step import NotMeasuredError
 
-LEAST_EVALUATIONS, MOST_EVALUATIONS = 17, 65
+MIN_EVALUATIONS, MAX_EVALUATIONS = 17, 65
 """The minimum is the first thirteen points, and four more to estimate the error."""
 _ENOUGH_IF_SMOOTH = 40
-_LEAST_TRUE_LOSSES = 2
+_MIN_TRUE_LOSSES = 2
 # Of the time that is left after the path's plane.
 _FOR_TRUE_LOSSES = 0.25
 
@@ -55,14 +55,14 @@ class SurfaceSampler:
             axes,
             ranges.around_path(plane.coordinates),
             (started, replay.evaluations),
-            time_share=time_share * MOST_EVALUATIONS / (MOST_EVALUATIONS + len(elsewhere)),
+            time_share=time_share * MAX_EVALUATIONS / (MAX_EVALUATIONS + len(elsewhere)),
             variance_explained=plane.variance_explained,
             random_walk_variance=MISSING
             if path.runs
             else planes.random_walk_variance(len(path.steps)),
         )
         checked = replay.affords(
-            time_share * _FOR_TRUE_LOSSES, min(_LEAST_TRUE_LOSSES, len(elsewhere)), len(elsewhere)
+            time_share * _FOR_TRUE_LOSSES, min(_MIN_TRUE_LOSSES, len(elsewhere)), len(elsewhere)
         )
         del axes
         true_losses = np.where(path.sketches.any(axis=1), MISSING, self._slope.loss)
@@ -134,16 +134,16 @@ class SurfaceSampler:
 
         with ExitStack() as stack:
             rounding = 0.0
-            if replay.affords(time_share, 0, MOST_EVALUATIONS) < MOST_EVALUATIONS:
+            if replay.affords(time_share, 0, MAX_EVALUATIONS) < MAX_EVALUATIONS:
                 corner = offsets(extent[0][0], extent[1][0])
                 rounding = stack.enter_context(replay.cheapest_precision(*corner))
-            passes = replay.affords(time_share, 0, MOST_EVALUATIONS)
-            most = min(passes, MOST_EVALUATIONS - (replay.evaluations - counted))
+            passes = replay.affords(time_share, 0, MAX_EVALUATIONS)
+            most = min(passes, MAX_EVALUATIONS - (replay.evaluations - counted))
             grid = sample_grid(
                 lambda x, y: replay.loss(*offsets(x, y)),
                 *extent,
                 centre=slope.loss,
-                most=max(most, LEAST_EVALUATIONS),
+                most=max(most, MIN_EVALUATIONS),
             )
         caveats = [doubt] if doubt else []
         if slope.disagrees:

@@ -24,13 +24,13 @@ from trl_lens.training.step import NotMeasuredError, Opener, Step
 SAVED_PATH = "trl_lens.path"
 """Not named `.safetensors`, which loaders take for a model's weights."""
 _AXES = 2
-_LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 2, 12
+_MIN_SNAPSHOTS, _MAX_SNAPSHOTS = 2, 12
 # By then a few more passes are about a hundredth of the run.
 _STEPS_BEFORE_TIMING = 50
 _STEPS_BEFORE_FIRST = 150
 # Costs in forward passes: a rough surface with its checks, and the final probes at fair and at
 # minimal quality.
-_PASSES_FOR_FIRST, _PASSES_FOR_CLOSING, _LEAST_PASSES_FOR_CLOSING = 30, 200, 110
+_PASSES_FOR_FIRST, _PASSES_FOR_CLOSING, _MIN_PASSES_FOR_CLOSING = 30, 200, 110
 # Of the time for the closing probes, and of that for both planes.
 _FOR_SURFACES, _FOR_PATH = 0.5, 0.6
 
@@ -48,13 +48,13 @@ class Surfaces(Probe):
         context.require_3d()
         super().__init__(context)
         self._compressed = context.compressed_path
-        self._copies = context.copies.claim(_LEAST_SNAPSHOTS + _AXES, _MOST_SNAPSHOTS + _AXES)
+        self._copies = context.copies.claim(_MIN_SNAPSHOTS + _AXES, _MAX_SNAPSHOTS + _AXES)
         self._trajectory: Trajectory | None = None
         self._drawn: dict[str, int] = {}
         """The step at which each plane was last drawn."""
         self._steps, self._is_released = 0, False
         self._point_seconds = 0.0
-        context.time.closing_passes = _LEAST_PASSES_FOR_CLOSING
+        context.time.closing_passes = _MIN_PASSES_FOR_CLOSING
 
     def prepare(self, step: Step) -> Reading | None:
         self._steps += 1
@@ -67,7 +67,7 @@ class Surfaces(Probe):
         self._trajectory = Trajectory(
             self.weights, step.number - 1, self._copies - _AXES, self._compressed, timed
         )
-        if self.context.setup.steps_done and not self._goes_on(self._trajectory):
+        if self.context.setup.steps_done and not self._resumes(self._trajectory):
             reason = "The checkpoint has no saved path for these weights, so the path starts here."
             return Reading(lambda: [step.gap(PATH.name, reason)])
         return None
@@ -160,10 +160,10 @@ class Surfaces(Probe):
                 yield from sampler.random_plane(spare_copies=spare)
                 self._drawn["random"] = step.number
 
-    def _goes_on(self, trajectory: Trajectory) -> bool:
+    def _resumes(self, trajectory: Trajectory) -> bool:
         if (checkpoint := self.context.setup.checkpoint) and self.weights.is_whole:
             with suppress(OSError, SafetensorError):  # Absent, or cut off by a kill.
-                return trajectory.go_on_from(checkpoint / SAVED_PATH)
+                return trajectory.resume_from(checkpoint / SAVED_PATH)
         return False
 
     def _path(self, step: Step) -> Path:

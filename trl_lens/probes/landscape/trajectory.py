@@ -19,10 +19,10 @@ from trl_lens.probes.landscape.compressed_path import CompressedPath
 from trl_lens.schema.frames import Floats, Frame
 from trl_lens.training.weights import Weights
 
-_MOST_POINTS = 1001
+_MAX_POINTS = 1001
 """The start and a thousand steps."""
-_SEEDS_A_RANK = 1 << 16
-_MOST_SAVED_SNAPSHOTS, _MOST_SAVED_BYTES = 3, 256 << 20
+_SEEDS_PER_RANK = 1 << 16
+_MAX_SAVED_SNAPSHOTS, _MAX_SAVED_BYTES = 3, 256 << 20
 _SAME_WEIGHTS = 0.01
 """As a share of the distance that they have come."""
 
@@ -52,7 +52,7 @@ class Trajectory:
         self,
         weights: Weights,
         steps_done: int,
-        most_snapshots: int,
+        max_snapshots: int,
         compressed: CompressedPath | None = None,
         timed: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
@@ -66,11 +66,11 @@ class Trajectory:
             self._snapshots[steps_done] = weights.flatten(weights.values(), wait=False)
         self._weights = weights
         self._first_step = steps_done
-        self._most_snapshots = most_snapshots
-        first_seed = weights.ranks.index * _SEEDS_A_RANK if weights.is_sharded else 0
+        self._max_snapshots = max_snapshots
+        first_seed = weights.ranks.index * _SEEDS_PER_RANK if weights.is_sharded else 0
         self._sketch = JointSketch(self._pieces(), first_seed)
         self._origin = self._sketch(self._pieces())
-        self._path = ThinnedPath(_MOST_POINTS)
+        self._path = ThinnedPath(_MAX_POINTS)
         self._path.append(steps_done, np.zeros(WIDTH, np.float32))
 
     def reading(self, steps_done: int) -> Reading | None:
@@ -96,18 +96,19 @@ class Trajectory:
         """With the oldest and some other snapshots, if they are small."""
         path = self.path(steps_done)
         copy_bytes = self._weights.local_size * self._weights.dtype.itemsize
-        count = min(len(self._snapshots), _MOST_SAVED_SNAPSHOTS, _MOST_SAVED_BYTES // copy_bytes)
+        count = min(len(self._snapshots), _MAX_SAVED_SNAPSHOTS, _MAX_SAVED_BYTES // copy_bytes)
         taken = list(self._snapshots)
         steps = [taken[index * len(taken) // count] for index in range(count)]
         saved = {
             "origin": self._origin.cpu(),
             "steps": torch.tensor(path.steps),
+            # The count sketches. Checkpoints have stored them under this key since format 1.
             "folds": torch.from_numpy(np.array(self._path.points)),
             **{str(step): self._snapshots[step] for step in steps},
         }
         file.write_bytes(safetensors.torch.save(saved))
 
-    def go_on_from(self, file: pathlib.Path) -> bool:
+    def resume_from(self, file: pathlib.Path) -> bool:
         """Put a saved path before this one, which has just begun, if it ends at these weights."""
         saved = safetensors.torch.load(file.read_bytes())
         origin, steps, points = saved.pop("origin"), saved.pop("steps").tolist(), saved.pop("folds")
@@ -120,9 +121,9 @@ class Trajectory:
             self._compressed.begin(self._first_step, points[-1].numpy())
         else:
             earlier = sorted((int(step), flat) for step, flat in saved.items())
-            self._snapshots = dict(earlier[: self._most_snapshots - 1]) | self._snapshots
+            self._snapshots = dict(earlier[: self._max_snapshots - 1]) | self._snapshots
         self._origin, self._first_step = origin.to(self._origin), steps[0]
-        self._path = ThinnedPath(_MOST_POINTS)
+        self._path = ThinnedPath(_MAX_POINTS)
         for step, point in zip(steps, points.numpy(), strict=True):
             self._path.append(step, point)
         return True
@@ -132,10 +133,10 @@ class Trajectory:
         """On the device. A snapshot that is due is whole once this has reached the host."""
         # Spread over the run so far, so they are taken ever more rarely.
         gap = step - max(self._snapshots, default=step)
-        if gap and gap * self._most_snapshots >= step - self._first_step:
+        if gap and gap * self._max_snapshots >= step - self._first_step:
             spare = None  # Fresh memory costs several times the copy.
-            if len(self._snapshots) == self._most_snapshots:
-                spare = self._snapshots.pop(_most_crowded([*self._snapshots, step]))
+            if len(self._snapshots) == self._max_snapshots:
+                spare = self._snapshots.pop(_most_redundant([*self._snapshots, step]))
             self._snapshots[step] = self._weights.flatten(self._weights.values(), spare, wait=False)
         return (self._sketch(self._pieces()) - self._origin).sum(dim=0)
 
@@ -156,6 +157,6 @@ class Trajectory:
             compressed.update(step, np.array(self._path.points, dtype=np.float64))
 
 
-def _most_crowded(steps: Sequence[int]) -> int:
+def _most_redundant(steps: Sequence[int]) -> int:
     """The step, other than the first and the last, whose neighbours are nearest each other."""
     return steps[min(range(1, len(steps) - 1), key=lambda i: steps[i + 1] - steps[i - 1])]

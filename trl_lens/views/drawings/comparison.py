@@ -9,8 +9,8 @@ from trl_lens.runs.envelopes import Envelope
 from trl_lens.schema.table import Table
 from trl_lens.views import figures
 from trl_lens.views.draw_context import DrawContext, NothingToDrawError, filters_for
-from trl_lens.views.drawings.depth import MOST_BARS
-from trl_lens.views.drawings.lines import MOST_IN_A_LEGEND, say_who_lacks_it
+from trl_lens.views.drawings.depth import MAX_BARS
+from trl_lens.views.drawings.lines import MAX_IN_A_LEGEND, say_who_lacks_it
 from trl_lens.views.drawings.maps import Rows, extreme, map_figure, map_window
 from trl_lens.views.measures import Measure
 from trl_lens.views.run_view import RunView
@@ -110,7 +110,7 @@ class DepthOverlay:
         data = []
         for index, run in enumerate(context.runs):
             step = run.step_near(self.table, context.query.step) or 0
-            rows = Rows.of(context, run, self.measure, self.where, MOST_BARS)
+            rows = Rows.of(context, run, self.measure, self.where, MAX_BARS)
             if blocks := _blocks(run, envelope := rows.envelope(step, step)):
                 fields = {rows.column: "customdata", "relative_depth": "x"}
                 meta = Meta(role="fixed", run=run.name, values={"step": step, **dict(self.where)})
@@ -130,7 +130,7 @@ class DepthOverlay:
         context.notes.append("Each run is shown at its last measured step up to the cursor.")
         values = [value for trace in data for value in trace["y"]]
         y = figures.value_axis(self.measure.label, values, log=self.measure.log)
-        legend = len(data) <= MOST_IN_A_LEGEND
+        legend = len(data) <= MAX_IN_A_LEGEND
         return Figure(data, figures.layout(figures.axis("relative depth"), y, legend=legend))
 
 

@@ -16,8 +16,8 @@ from trl_lens.views.drawings.cells import number_cell, step_cell, text_cell
 from trl_lens.views.run_view import RunView
 from trl_lens.views.wire import Figure, Follows, Meta, Sheet, Span
 
-_MOST_LISTED, _MOST_SUSPECTS, _MOST_POINTS, _BARS = 64, 20, 4000, 40
-_MOST_RANKED = 1000
+_MAX_LISTED, _MAX_SUSPECTS, _MAX_POINTS, _BARS = 64, 20, 4000, 40
+_MAX_RANKED = 1000
 
 
 def seen_rows_of(run: RunView) -> SeenRows:
@@ -35,7 +35,7 @@ def say_if_cut(context: DrawContext, table: Table) -> None:
 
 
 def _suspects(run: RunView) -> list[Suspect]:
-    return suspects_among(run.once(seen_rows_of), spikes_in(run.recording), _MOST_RANKED)
+    return suspects_among(run.once(seen_rows_of), spikes_in(run.recording), _MAX_RANKED)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class StepRows:
         step, known = context.moment(self.table), context.run.once(seen_rows_of).identities
         seen_rows = SeenRows(context.run.recording.stream(self.table, step, step or 0))
         reasons = {known[s.occurrence]: s.reason for s in context.run.once(_suspects)}
-        listed = np.argsort(-seen_rows["loss"], kind="stable")[:_MOST_LISTED]
+        listed = np.argsort(-seen_rows["loss"], kind="stable")[:_MAX_LISTED]
         more = f", the {len(listed)} with the highest loss" if len(listed) < len(seen_rows) else ""
         context.notes.append(f"Step {step or 0:,} had {len(seen_rows):,} rows{more}.")
         lines = [
@@ -108,14 +108,14 @@ class SuspectRows:
             return None
         if not suspects:
             context.notes.append("No row stands out.")
-        elif len(suspects) > _MOST_SUSPECTS:
-            context.notes.append(f"These are the first {_MOST_SUSPECTS}. trl-lens rows lists more.")
+        elif len(suspects) > _MAX_SUSPECTS:
+            context.notes.append(f"These are the first {_MAX_SUSPECTS}. trl-lens rows lists more.")
         lines = [
             [
                 *(text_cell(seen_rows.name_of(s.occurrence)), number_cell(s.loss)),
                 *(step_cell(s.steps[0]), text_cell(s.reason)),
             ]
-            for s in suspects[:_MOST_SUSPECTS]
+            for s in suspects[:_MAX_SUSPECTS]
         ]
         return Sheet(["Row", "Loss", "First step", "Reason"], lines)
 
@@ -163,10 +163,10 @@ class DataMap:
         spreads = np.sqrt(np.maximum(examples.mean(seen_rows["loss"] ** 2) - means**2, 0))
         repeated = np.flatnonzero((examples.counts > 1) & np.isfinite(means))
         is_suspect = np.isin(
-            examples.first, [s.occurrence for s in context.run.once(_suspects)[:_MOST_SUSPECTS]]
+            examples.first, [s.occurrence for s in context.run.once(_suspects)[:_MAX_SUSPECTS]]
         )
         others = repeated[~is_suspect[repeated]]
-        shown = others[figures.spaced(len(others), _MOST_POINTS)]
+        shown = others[figures.spaced(len(others), _MAX_POINTS)]
         if len(shown) < len(others):
             context.notes.append(f"{len(shown):,} of the {len(others):,} other rows are drawn.")
         groups = {"rows": shown, "suspicious": repeated[is_suspect[repeated]]}

@@ -18,7 +18,7 @@ from trl_lens.views.heatmaps import colour_bar, colour_scale, heatmaps, legend_n
 from trl_lens.views.measures import Measure
 from trl_lens.views.wire import Figure, Filter, Follows, Meta
 
-MOST_BARS = 4000
+MAX_BARS = 4000
 
 _HOVER = "%{customdata}<br>%{y:.4~g}<extra>%{fullData.name}</extra>"
 
@@ -112,7 +112,7 @@ class Flow:
 
     def draw(self, context: DrawContext) -> Figure | None:
         step, run = context.moment(self.table) or 0, context.run
-        rows = Rows.of(context, run, measures.GRADIENT, most=MOST_BARS)
+        rows = Rows.of(context, run, measures.GRADIENT, most=MAX_BARS)
         envelope = rows.envelope(step, step)
         if not _measured(context, envelope):
             return None

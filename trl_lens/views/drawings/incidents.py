@@ -14,7 +14,7 @@ _COLUMNS = {
     "Outcome": "outcome",
     "Dataset rows": "rows",
 }
-_MOST_LISTED = 100
+_MAX_LISTED = 100
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Incidents:
 
     def draw(self, context: DrawContext) -> Sheet | None:
         incidents = context.run.records(self.table)
-        if len(incidents) > _MOST_LISTED:
-            context.notes.append(f"These are the first {_MOST_LISTED} of {len(incidents):,}.")
+        if len(incidents) > _MAX_LISTED:
+            context.notes.append(f"These are the first {_MAX_LISTED} of {len(incidents):,}.")
         rows = [
             [step_cell(each["step"]), *(text_cell(each[name]) for name in _COLUMNS.values())]
-            for each in incidents[:_MOST_LISTED]
+            for each in incidents[:_MAX_LISTED]
         ]
         return Sheet(["Step", *_COLUMNS], rows) if rows else None

@@ -19,7 +19,7 @@ from trl_lens.views.run_view import RunView
 from trl_lens.views.step_axis import step_axis, with_events
 from trl_lens.views.wire import Figure, Filter, Follows, Meta
 
-MOST_IN_A_LEGEND = 8
+MAX_IN_A_LEGEND = 8
 _POINTS_IN_A_FIGURE = 4000
 
 
@@ -172,7 +172,7 @@ def line_figure(
         context.notes.append(f"A point is the mean of {stride:,} steps. Faint lines are extremes.")
     lows = np.concatenate([s.envelope.low.ravel() for s in measured])
     y = figures.value_axis(title, lows, log=log, fixedrange=True)
-    legend = 1 < len(measured) <= MOST_IN_A_LEGEND
+    legend = 1 < len(measured) <= MAX_IN_A_LEGEND
     layout = figures.layout(step_axis(context), y, legend=legend)
     if any(s.envelope.broken.any() for s in measured):
         layout["yaxis2"] = {

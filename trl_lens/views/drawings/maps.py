@@ -16,8 +16,8 @@ from trl_lens.views.run_view import RunView
 from trl_lens.views.step_axis import step_axis, with_events
 from trl_lens.views.wire import Figure, Filter, Follows
 
-MOST_ROWS = 320
-_MOST_CELLS = 40_000
+MAX_ROWS = 320
+_MAX_CELLS = 40_000
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Rows:
         run: RunView,
         measure: Measure,
         where: tuple[tuple[str, str], ...] = (),
-        most: int = MOST_ROWS,
+        most: int = MAX_ROWS,
     ) -> "Rows":
         query, column = context.query, "layer"
         if "parameter" in measure.table.columns:
@@ -90,9 +90,7 @@ class StepMap:
 
 
 def map_window(context: DrawContext, rows: Rows) -> tuple[int, int, int]:
-    return context.window(
-        rows.measure.table, rows.selection, _MOST_CELLS // max(len(rows.names), 1)
-    )
+    return context.window(rows.measure.table, rows.selection, _MAX_CELLS // max(len(rows.names), 1))
 
 
 def extreme(envelope: Envelope, measure: Measure) -> Floats:

@@ -12,7 +12,7 @@ from trl_lens.views.draw_context import DrawContext
 from trl_lens.views.drawings.data import recent_rows, say_if_cut
 from trl_lens.views.wire import Figure, Follows, Meta, Sheet, Span
 
-_MOST_POINTS, _BARS = 1500, 20
+_MAX_POINTS, _BARS = 1500, 20
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class LengthAgainstReward:
             for name in ("tokens", "reward")
         )
         data = []
-        shown = figures.spaced(len(steps), _MOST_POINTS)
+        shown = figures.spaced(len(steps), _MAX_POINTS)
         if len(shown) < len(steps):
             context.notes.append(f"{len(shown):,} of {len(steps):,} completions are drawn.")
         thirds, fields = np.array_split(shown, 3), {"tokens": "x", "reward": "y"}

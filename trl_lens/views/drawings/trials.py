@@ -17,7 +17,7 @@ from trl_lens.views.wire import Figure, Follows, Meta, Sheet, Span
 
 _BEST, _FINISHED = "#f57c00", figures.PALETTE[0]
 _GRID = np.linspace(0, 1, 31)
-_LEAST_TICK_DISTANCE = 0.15
+_MIN_TICK_DISTANCE = 0.15
 
 
 @dataclass(frozen=True)
@@ -213,6 +213,6 @@ def _thinned(ticks: dict[float, str]) -> dict[float, str]:
     """The ends, and as many between them as have room."""
     kept = [min(ticks), max(ticks)] if ticks else []
     for position in sorted(ticks):
-        if all(abs(position - other) >= _LEAST_TICK_DISTANCE for other in kept):
+        if all(abs(position - other) >= _MIN_TICK_DISTANCE for other in kept):
             kept.append(position)
     return {position: ticks[position] for position in sorted(kept)}

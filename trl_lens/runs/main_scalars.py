@@ -12,7 +12,7 @@ _COLUMNS = {
 }
 
 
-def headlines(frame: Frame) -> Iterator[tuple[int, dict[str, float]]]:
+def main_scalars(frame: Frame) -> Iterator[tuple[int, dict[str, float]]]:
     """Each step's main metrics in `frame`, by the tag that dashboards show."""
     columns = {column: frame.column(column) for column in _COLUMNS.get(frame.table, ())}
     prefix = "lens/curvature_" if frame.table == CURVATURE.name else "lens/"
