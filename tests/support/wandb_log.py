@@ -5,6 +5,7 @@ import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 _FILE_HEADER_BYTES = 7
@@ -42,6 +43,7 @@ class WandbLog:
 
 
 def read_wandb(folder):
+    wandb.teardown()  # An older client's service may still be writing.
     (path,) = Path(folder).glob("**/*.wandb")
     log = WandbLog(path.parent / "files")
     for record in _records(path.read_bytes()):

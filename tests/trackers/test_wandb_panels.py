@@ -46,7 +46,6 @@ def logged(tmp_path_factory):
         sink.publish(STEPS)
         sink.close()
         untouched = random_state() == before
-    wandb.teardown()
     return read_wandb(folder), untouched
 
 

@@ -39,7 +39,6 @@ def test_panels_join_the_trainers_run_and_leave_its_rows_and_weights(tmp_path):
             )
             trainer.train()
             prints[name] = fingerprint(trainer.model, trainer.optimizer)
-        wandb.teardown()  # An older client's service may still be writing.
         logs[name] = read_wandb(folder)
 
     run, log = only_run(tmp_path / "on" / "run"), logs["on"]
