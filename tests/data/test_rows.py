@@ -37,7 +37,6 @@ def fingerprint(ids):
     return f"{int(fingerprints(np.array(ids), np.array([len(ids)]))[0]):012x}"
 
 
-@torch.no_grad()
 def labels_of(example):
     """The oldest TRL leaves them to the collator."""
     if "labels" in example:
@@ -46,6 +45,7 @@ def labels_of(example):
     return [token if is_supervised else -100 for token, is_supervised in pairs]
 
 
+@torch.no_grad()
 def assert_is_that_text(row, model, ids, labels):
     given = torch.tensor([ids, labels], device=model.device)
     assert row.fingerprint == fingerprint(ids)

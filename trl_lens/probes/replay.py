@@ -197,7 +197,7 @@ class ReplayContext:
         return self._mean(loss), gradient
 
     def _average(self, gradient: list[Tensor]) -> None:
-        """Over replicas. Nothing is allocated between the ranks' meeting and the collectives."""
+        """Over replicas. Nothing is allocated between the barrier and the collectives."""
         for index, real in enumerate(self.centre):
             gradient[index] = gradient[index].to(real.device).contiguous() / self._ranks.size
         self._ranks.barrier("a gradient")
